@@ -1,0 +1,26 @@
+"""Compiles NumPy indexing and broadcasting code, unchanged, into fused kernels.
+
+The names in `__all__` are the whole public interface.
+"""
+
+from indexfuse._devices import devices, get_num_threads, set_num_threads
+from indexfuse._errors import DeviceError, TraceError
+from indexfuse._jit import jit
+from indexfuse._operations import add, div, embedding, index_select, mul, sub
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "TraceError",
+    "add",
+    "devices",
+    "div",
+    "embedding",
+    "get_num_threads",
+    "index_select",
+    "jit",
+    "mul",
+    "set_num_threads",
+    "sub",
+]

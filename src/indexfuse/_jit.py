@@ -1,0 +1,167 @@
+"""`ix.jit`. The native dispatcher runs warm calls; this file does what it hands over: compiling and failing."""
+
+import functools
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from indexfuse import _pipeline
+from indexfuse._devices import check_device
+from indexfuse._errors import TraceError
+from indexfuse._explain import Explanation, explain
+from indexfuse.backends.cpu import _native
+from indexfuse.ir.expr import Site
+from indexfuse.ir.graph import Graph
+from indexfuse.ir.signature import Signature
+from indexfuse.trace.functions import Inlined
+from indexfuse.trace.location import with_line
+from indexfuse.trace.tracer import Trace, trace
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAX_VARIANTS = 1024
+_MAX_SPECIALISED = 4  # combinations of short axes, for one set of dtypes and ranks
+_MAX_MISSES = 64  # for one call; a second happens only if other threads compile, or its objects change, meanwhile
+
+_compiling = threading.RLock()
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
+
+class CacheInfo(NamedTuple):
+    compiles: int
+    hits: int
+
+
+@dataclass
+class _Checks:
+    """What a variant keeps for reporting its errors."""
+
+    graph: Graph
+    signature: Signature
+    sites: tuple[Site, ...]
+
+    @functools.cached_property
+    def in_order(self) -> _native.Variant:
+        with _compiling:
+            return _pipeline.compile_checks(self.graph, self.signature)
+
+    def error(self, site_number: int, first: int, second: int) -> Exception:
+        site = self.sites[site_number]
+        return site.error(with_line(site.message.format(first % 2**64 if site.unsigned else first, second), site.line))
+
+
+class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
+    """A function that is compiled for each kind of call."""
+
+    _max_variants: int | None = MAX_VARIANTS
+
+    class _Bound(functools.partial[Any]):
+        """A jitted method with its instance. Calling a `partial` runs no Python."""
+
+        def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+            return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined,no-any-return]
+
+        def __getattr__(self, name: str) -> Any:
+            return self.args[0] if name == "__self__" else getattr(self.func, name)
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        super().__init__(function)
+        functools.update_wrapper(self, function, updated=())
+        self._short_axes: dict[Hashable, set[Hashable]] = defaultdict(set)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __repr__(self) -> str:
+        return f"<indexfuse.jit of {self._function!r}>"
+
+    def cache_info(self) -> CacheInfo:
+        """How many variants were compiled, and how many calls found theirs ready."""
+        return CacheInfo(len(self._variants), self._hits)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        """What a call with these arguments would do. Nothing is run or written."""
+        with _compiling:
+            traced = self._trace(args, kwargs)
+            if traced.error:
+                raise traced.error
+            return explain(traced)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        return trace(self._function, args, kwargs, len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED)
+
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: int, misses: int) -> None:
+        with _compiling:
+            if len(self._variants) > tried:
+                return  # another thread has just compiled one, perhaps the one that is needed
+            self._refuse_to_grow(misses)
+            traced = self._trace(args, kwargs)
+            checks = _Checks(traced.graph, traced.signature, traced.sites)
+            if traced.error:
+                # NumPy would have met a bad index on an earlier line first.
+                failure = self._check(checks.in_order, args, kwargs)
+                raise checks.error(*failure) if failure else traced.error
+            self._add(_pipeline.compile_call(traced.graph, traced.signature, checks), args)
+            self._short_axes[_types_of(args)].add(traced.short_axes)
+
+    def _refuse_to_grow(self, misses: int) -> None:
+        name = getattr(self, "__name__", "the function")
+        if misses >= _MAX_MISSES:
+            raise TraceError(f"Something that {name} reads changes each time it is read. Pass it as an argument.")
+        if self._max_variants and len(self._variants) >= self._max_variants:
+            raise TraceError(
+                f"{name} has been compiled {self._max_variants} times. It probably uses a number that keeps changing "
+                "as a range bound, a dict key or text. Move that use outside the jitted function."
+            )
+
+    def _fail(self, checks: _Checks, failure: tuple[int, int, int], args: Any, kwargs: Any) -> NoReturn:
+        # Fused checks run in no particular order, so with several the first to fail has to be found again.
+        first = self._check(checks.in_order, args, kwargs) if len(checks.graph.checks) > 1 else None
+        raise checks.error(*(first or failure))
+
+
+class Operation(Jitted[P, R]):
+    """One of our own functions. It serves every dtype and rank in the process, so its variants are not limited."""
+
+    _max_variants = None
+
+
+def _types_of(args: tuple[Any, ...]) -> Hashable:
+    return tuple((value.dtype, value.ndim) for value in args if isinstance(value, np.ndarray))
+
+
+@overload
+def jit(
+    f: Callable[P, R], *, device: str | None = None, deterministic: bool = True, errors: str = "raise"
+) -> Jitted[P, R]: ...
+@overload
+def jit(
+    *, device: str | None = None, deterministic: bool = True, errors: str = "raise"
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(f: Any = None, *, device: str | None = None, deterministic: bool = True, errors: str = "raise") -> Any:
+    """Compiles a function or method of NumPy indexing and broadcasting code into fused kernels.
+
+    >>> import numpy as np, indexfuse as ix
+    >>> ix.jit(lambda x, i: x[i] * 2)(np.arange(5), np.array([4, 0]))
+    array([8, 0])
+
+    On the CPU results always repeat bit for bit and errors are raised at once, so `deterministic=False` and
+    `errors="defer"` change nothing.
+    """
+    if errors not in ("raise", "defer"):
+        raise ValueError(f"errors must be 'raise' or 'defer', not {errors!r}")
+    check_device(device)
+    if f is None:
+        return functools.partial(jit, device=device, deterministic=deterministic, errors=errors)
+    if isinstance(f, staticmethod | classmethod):
+        return type(f)(Jitted(f.__func__))
+    if not callable(f):
+        raise TypeError(f"jit takes a function, not {type(f).__name__}")
+    return Jitted(f)

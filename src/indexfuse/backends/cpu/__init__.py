@@ -1,0 +1,1 @@
+"""Plans as vectorised, threaded machine code, by way of LLVM."""

@@ -1,0 +1,96 @@
+"""The IR's scalar operations as LLVM instructions, on operands of any one vector length."""
+
+from indexfuse.backends.cpu.assembler import Function, Value, constant
+from indexfuse.ir.dtypes import BOOL, FLOAT16, DType
+
+# For signed, unsigned and float operands. An entry that starts with "@" is an intrinsic.
+_INSTRUCTIONS = {
+    "add": ("add", "add", "fadd"),
+    "subtract": ("sub", "sub", "fsub"),
+    "multiply": ("mul", "mul", "fmul"),
+    "divide": ("", "", "fdiv"),
+    "less": ("icmp slt", "icmp ult", "fcmp olt"),
+    "less_equal": ("icmp sle", "icmp ule", "fcmp ole"),
+    "equal": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "bitwise_and": ("and", "and", ""),
+    "bitwise_or": ("or", "or", ""),
+    "bitwise_xor": ("xor", "xor", ""),
+    "left_shift": ("shl", "shl", ""),
+    "right_shift": ("ashr", "lshr", ""),
+    "truncated_divide": ("sdiv", "udiv", ""),
+    "fmod": ("srem", "urem", "frem"),
+    "minimum": ("@smin", "@umin", ""),
+    "maximum": ("@smax", "@umax", ""),
+    "absolute": ("", "", "@fabs"),
+    "power": ("", "", "@pow"),
+    **{op: ("", "", f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint")},
+}
+
+
+def element_type(dtype: DType) -> str:
+    """In a register. Half floats are held as their bits."""
+    if dtype.kind == "f" and not dtype.is_half:
+        return "float" if dtype.bits == 32 else "double"
+    return "i1" if dtype is BOOL else f"i{dtype.bits}"
+
+
+def operate(function: Function, op: str, dtype: DType, a: Value, b: Value | None = None) -> Value:
+    """`dtype` is that of the operands."""
+    instruction = _INSTRUCTIONS.get(op, ("",) * 3)[{"i": 0, "f": 2}.get(dtype.kind, 1)]
+    if instruction.startswith("@"):
+        return function.intrinsic(instruction[1:], *filter(None, (a, b)))
+    if b is None:
+        return _unary(function, op, dtype, a)
+    if instruction:
+        return function.binary(instruction, a, b)
+    if op in ("quot", "rem"):
+        divisor = function.intrinsic("umax", b, constant(1, b.element, b.lanes))
+        return function.binary("udiv" if op == "quot" else "urem", a, divisor)
+    # As in NumPy: a NaN wins, and a tie gives the second operand.
+    wins = function.binary("fcmp olt" if op == "minimum" else "fcmp ogt", a, b)
+    return function.select(function.binary("fcmp uno", a, a), a, function.select(wins, a, b))
+
+
+def _unary(function: Function, op: str, dtype: DType, a: Value) -> Value:
+    if op == "invert":
+        return function.binary("xor", a, constant(-1, a.element, a.lanes))
+    if op == "absolute":
+        return function.intrinsic("abs", a, constant(0, "i1"))
+    assert op == "negative"
+    if dtype.kind == "f":
+        return function.pure(f"fneg {a}", a.element, a.lanes, a)
+    return function.binary("sub", constant(0, a.element, a.lanes), a)
+
+
+def cast(function: Function, value: Value, source: DType, dtype: DType) -> Value:
+    element = element_type(dtype)
+    if source is FLOAT16:
+        return function.convert("fpext", function.convert("bitcast", value, "half"), element)
+    if dtype is FLOAT16:
+        return function.convert("bitcast", function.convert("fptrunc", value, "half"), element)
+    if source.kind == "f" and dtype.kind == "f":
+        return function.convert("fpext" if dtype.bits > source.bits else "fptrunc", value, element)
+    if dtype.kind == "f":
+        return function.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
+    if source.kind == "f":
+        value = _float_to_integer(function, value, dtype)
+    if value.element == element:
+        return value
+    narrows = int(element[1:]) < int(value.element[1:])
+    return function.convert("trunc" if narrows else "sext" if source.kind == "i" else "zext", value, element)
+
+
+def _float_to_integer(function: Function, value: Value, dtype: DType) -> Value:
+    """Out of range LLVM's conversion is poison, which would take a later bounds check with it."""
+
+    def like(number: float) -> Value:
+        return constant(number, value.element, value.lanes)
+
+    bits = 32 if dtype.high < 2**31 else 64
+    fits = function.binary("fcmp olt", function.intrinsic("fabs", value), like(2.0 ** (bits - 1)))
+    result = function.convert("fptosi", value, f"i{bits}")
+    result = function.select(fits, result, constant(1 << bits - 1, result.element, value.lanes))
+    if dtype.high < 2**63:
+        return result
+    above, below = function.binary("fcmp oge", value, like(2.0**63)), function.binary("fcmp olt", value, like(2.0**64))
+    return function.select(function.binary("and", above, below), function.convert("fptoui", value, "i64"), result)

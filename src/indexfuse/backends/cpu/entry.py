@@ -1,0 +1,142 @@
+"""A Plan as an LLVM module with two functions: `i32 applies(frame)` and `i32 run(runtime, frame)`.
+
+`native/runtime.h` describes the runtime's functions and the statuses that `run` returns.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from indexfuse.backends.cpu import reductions
+from indexfuse.backends.cpu.arithmetic import element_type
+from indexfuse.backends.cpu.assembler import Function, Module, Value, Variable, constant
+from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.cpu.kernels import emit_kernel
+from indexfuse.backends.cpu.nest import Nest, arrange
+from indexfuse.backends.cpu.target import Target
+from indexfuse.backends.cpu.values import FRAME, Values
+from indexfuse.backends.halves import lower_half_cast
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import BOOL
+from indexfuse.ir.expr import Expr, Exprs, extent, intern
+from indexfuse.ir.plan import Allocate, Fill, Free, Launch, Plan, PrefixSum, ReadSize, Step
+
+SYMBOLS = ("applies", "run")
+
+_RUNTIME = Value("%runtime", "ptr")
+_ALLOCATE, _RELEASE, _LAUNCH = range(3)
+
+
+@dataclass(frozen=True)
+class Emitted:
+    source: str
+    frame: Frame
+    kernels: dict[Launch, tuple[Nest, str]]  # how each runs, and its own source
+
+
+def emit(plan: Plan, params: int, target: Target) -> Emitted:
+    module, frame = Module(), Frame(plan, params)
+    guards = _Host(module, "applies", "ptr %frame", frame, target)
+    guards.finish(guards.function.convert("zext", guards.value(build.all_of(*plan.guards)), "i32"))
+    run = _Host(module, "run", "ptr %runtime, ptr %frame", frame, target)
+    for step in plan.steps:
+        run.step(step)
+    for word, number in enumerate(frame.numbers, frame.first_number):
+        run.function.store(run.value(number), run.word(word))
+    run.finish(constant(0, "i32"))
+    return Emitted(module.text(), frame, run.kernels)
+
+
+class _Host:
+    """A function that runs once for each call, so it is compiled quickly rather than well."""
+
+    def __init__(self, module: Module, name: str, params: str, frame: Frame, target: Target) -> None:
+        self.function = Function(module, name, f"i32 @{name}({params}) nounwind noinline optnone")
+        self.kernels: dict[Launch, tuple[Nest, str]] = {}
+        self._values = Values(self.function, frame, partial(reductions.reduce, {}))
+        self._frame, self._target = frame, target
+        self._lower = build.rewriter(lambda expr: lower_half_cast(expr, target.has_float16))
+
+    def finish(self, status: Value) -> None:
+        self.function.line(f"ret {status}")
+        self.function.finish()
+
+    def value(self, expr: Expr) -> Value:
+        return self._values.of(self._lower(expr))
+
+    def word(self, word: int) -> Value:
+        return self.function.address(FRAME, constant(word), "i64")
+
+    def _array(self, exprs: Exprs) -> Value:
+        array = self.function.stack(f"[{len(exprs)} x i64]")
+        for position, expr in enumerate(exprs):
+            self.function.store(self.value(expr), self.function.address(array, constant(position), "i64"))
+        return array
+
+    def _call(self, service: int, *args: Value) -> None:
+        function = self.function
+        callee = function.here(f"load ptr, {function.address(_RUNTIME, constant(service), 'ptr')}", "ptr")
+        status = function.here(f"call i32 {callee.name}({', '.join(map(str, (_RUNTIME, *args)))})", "i32")
+        with function.when(function.binary("icmp ne", status, constant(0, "i32"))):
+            function.exit(status)
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, Allocate):
+            factors = (*step.buffer.shape, build.const(step.buffer.dtype.itemsize))
+            self._call(
+                _ALLOCATE, self.word(self._frame.word(step.buffer)), self._array(factors), constant(len(factors))
+            )
+        elif isinstance(step, Free):
+            self._call(_RELEASE, self.word(self._frame.word(step.buffer)))
+        elif isinstance(step, Launch):
+            self._launch(step)
+        elif isinstance(step, Fill):
+            self._fill(step)
+        elif isinstance(step, PrefixSum):
+            self._prefix_sum(step)
+        elif isinstance(step, ReadSize):
+            buffer = step.source.value
+            size = self.value(intern("load", buffer.dtype, (buffer.offset(step.source.args),), buffer))
+            self.function.store(size, self.word(self._frame.word(step.size)))
+
+    def _launch(self, step: Launch) -> None:
+        function, name = self.function, f"kernel{len(self.kernels)}"
+        nest = arrange(step.kernel, self._target, rarely_run=step.only_if is not build.TRUE)
+        self.kernels[step] = nest, emit_kernel(function.module, name, nest, self._frame, self._target)
+        has_points = [build.less(0, extent(loop)) for loop in step.kernel.loops if not extent(loop).variables]
+        # An empty range is still one task, which reports the bad index.
+        divided = (build.maximum(nest.owned[1], 1),) if nest.owned else tuple(map(extent, nest.shared))
+        with function.when(self.value(build.all_of(step.only_if, *has_points))):
+            factors = [function.convert("sitofp", self.value(factor), "double") for factor in nest.work]
+            work = reduce(partial(function.binary, "fmul"), factors)
+            sizes = (self._array(divided), constant(len(divided)))
+            self._call(_LAUNCH, Value(f"@{name}", "ptr"), FRAME, *sizes, work, constant(bool(nest.owned)))
+
+    def _fill(self, step: Fill) -> None:
+        """Runs of constants, and of Python numbers that lie side by side in the frame, are copied whole."""
+        function, elements, dtype = self.function, step.elements, step.buffer.dtype
+        destination = self._values.word(step.buffer, "ptr")
+        element = "i8" if dtype is BOOL else element_type(dtype)
+        params = [e.args[0] if e.op == "cast" and e.dtype.kind == e.args[0].dtype.kind == "i" else e for e in elements]
+        words = [self._frame.word(param) for param in params if param.op == "param" and dtype.bits == 64]
+        if all(expr.op == "const" for expr in elements):
+            name = f"table{step.buffer.number}"
+            items = ", ".join(f"{element} {int(e.value) if dtype is BOOL else self.value(e).name}" for e in elements)
+            function.module.definitions[name] = f"@{name} = private constant [{len(elements)} x {element}] [{items}]"
+            source = Value(f"@{name}", "ptr")
+        elif words and words == list(range(words[0], words[0] + len(elements))):
+            source = self.word(words[0])
+        else:
+            for position, expr in enumerate(elements):
+                value = function.convert("zext", self.value(expr), "i8") if dtype is BOOL else self.value(expr)
+                function.store(value, function.address(destination, constant(position), element))
+            return
+        size = constant(len(elements) * dtype.itemsize)
+        function.line(function.declare("llvm.memcpy.p0.p0.i64", "void", destination, source, size, constant(0, "i1")))
+
+    def _prefix_sum(self, step: PrefixSum) -> None:
+        function, counts = self.function, self._values.word(step.buffer, "ptr")
+        total = Variable(function, constant(0))
+        with function.loop(constant(0), self.value(step.buffer.shape[0])) as position:
+            pointer, before = function.address(counts, position, "i64"), total.get()
+            total.set(function.binary("add", before, function.here(f"load i64, {pointer}", "i64")))
+            function.store(before, pointer)

@@ -1,0 +1,104 @@
+"""Turns coordinates into byte offsets, then unrolls, reorders and merges loops to make the innermost one long."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from itertools import product
+
+from indexfuse.backends.halves import lower_half_cast
+from indexfuse.ir import build
+from indexfuse.ir.build import TRUE, ZERO
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
+from indexfuse.ir.kernel import Kernel
+from indexfuse.ir.polynomial import split_by
+
+_MAX_UNROLLED = 7  # below 8 elements NumPy's sum is sequential too
+
+
+def flatten(kernel: Kernel, has_float16: bool) -> Kernel:
+    """In the result a load has one operand, its offset, and an update reads its target like any other operand."""
+
+    def lower(expr: Expr) -> Expr:
+        if expr.op == "load":
+            return intern("load", expr.dtype, (expr.value.offset(expr.args),), expr.value)
+        return lower_half_cast(expr, has_float16)
+
+    if kernel.op and kernel.target:
+        kernel = replace(kernel, value=kernel.combined(kernel.target), op=None)
+    kernel = kernel.rewritten(build.rewriter(lower)).rewritten(build.rewriter(_simplify_reduction))
+    return _merge_loops(_reorder(kernel))
+
+
+def step_along(load: Expr, loop: Expr) -> Expr | None:
+    """By how many bytes the address moves at each step of the loop, if that is the same for every step."""
+    slope, rest = split_by(load.args[0], loop)
+    return None if loop in slope.variables or loop in rest.variables else slope
+
+
+def fitness(loads: list[Expr], loop: Expr) -> int:
+    """How well these accesses suit a vector along the loop."""
+    steps = [(step_along(load, loop), load.dtype.itemsize) for load in loads]
+    return sum(
+        0 if step is ZERO else 1 if step and step.op == "const" and abs(step.value) == itemsize else -1
+        for step, itemsize in steps
+    )
+
+
+def accesses(kernel: Kernel) -> list[Expr]:
+    return kernel.loads() + ([kernel.target] if kernel.target else [])
+
+
+def _best_last(loops: Exprs, movable: Exprs, loads: list[Expr]) -> Exprs:
+    best = max((loops[-1], *movable), key=lambda loop: fitness(loads, loop))
+    others = [loop for loop in loops if loop is not best]
+    # If the first axis is the fastest, the layout is most likely Fortran's.
+    return (*(others[::-1] if best is loops[0] and movable == loops else others), best)
+
+
+def _reorder(kernel: Kernel) -> Kernel:
+    # A reduction was fused on the promise that it stays outside the loops that it does not depend on.
+    if len(kernel.loops) < 2 or kernel.counter or find(kernel.exprs(), "reduce"):
+        return kernel
+    movable = tuple(loop for loop in kernel.loops if loop not in kernel.ordered)
+    return replace(kernel, loops=_best_last(kernel.loops, movable, accesses(kernel)))
+
+
+def _merged(outer: Expr, inner: Expr, exprs: Exprs) -> tuple[Expr, Callable[[Expr], Expr]] | None:
+    """One loop in place of two, and the rewrite to it, if that leaves no division to do."""
+    if extent(inner).variables:
+        return None
+    both = build.variable(f"{outer.value}_{inner.value}", build.volume((outer, inner)))
+    rewrite = build.substituter({outer: build.quot(both, extent(inner)), inner: build.rem(both, extent(inner))})
+    divides = any(both in division.variables for division in find(map(rewrite, exprs), "quot", "rem"))
+    return None if divides else (both, rewrite)
+
+
+def _merge_loops(kernel: Kernel) -> Kernel:
+    for position in reversed(range(2 if kernel.counter else 0, len(kernel.loops) - 1)):
+        outer, inner = kernel.loops[position : position + 2]
+        body = replace(kernel, loops=(), ordered=frozenset())
+        same_kind = (outer in kernel.ordered) == (inner in kernel.ordered)
+        if same_kind and (merged := _merged(outer, inner, body.exprs())):
+            both, rewrite = merged
+            loops = (*kernel.loops[:position], both, *kernel.loops[position + 2 :])
+            ordered = frozenset(both if loop in (outer, inner) else loop for loop in kernel.ordered)
+            kernel = replace(body.rewritten(rewrite), loops=loops, ordered=ordered)
+    return kernel
+
+
+def _simplify_reduction(expr: Expr) -> Expr:
+    if expr.op != "reduce":
+        return expr
+    body, where, loops = expr.args[0], expr.args[1], expr.args[2:]
+    count = build.volume(loops)
+    if where is TRUE and count.op == "const" and 0 < count.value <= _MAX_UNROLLED and not find([body], "reduce"):
+        points = product(*[map(build.const, range(extent(loop).value)) for loop in loops])
+        values = [build.substitute(body, dict(zip(loops, point, strict=True))) for point in points]
+        return reduce(lambda a, b: build.apply(expr.value, a, b), values, build.identity(expr.value, expr.dtype))
+    if not find([body], "reduce"):
+        loops = _best_last(loops, loops, find([body, where], "load"))
+    for position in reversed(range(len(loops) - 1)):
+        if merged := _merged(loops[position], loops[position + 1], (body, where)):
+            both, rewrite = merged
+            body, where, loops = rewrite(body), rewrite(where), (*loops[:position], both, *loops[position + 2 :])
+    return build.reduce(expr.value, body, loops, where)

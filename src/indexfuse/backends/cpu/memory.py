@@ -1,0 +1,139 @@
+"""Vector loads and stores, for each pattern that the addresses of the lanes can have."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from indexfuse.backends.cpu.arithmetic import element_type
+from indexfuse.backends.cpu.assembler import Function, Value, constant, mangled, vector_type
+from indexfuse.backends.cpu.target import Target
+from indexfuse.ir.dtypes import BOOL
+from indexfuse.ir.kernel import Buffer
+
+CACHE_LINE = 64
+_MAX_GAP = 4  # lanes this many elements apart are still loaded as one vector
+
+
+@dataclass(frozen=True)
+class Place:
+    """Lane k is at `base + offsets[k] + varying[k] * scale`, in bytes."""
+
+    buffer: Buffer
+    base: Value
+    offsets: list[int]
+    varying: Value | None = None
+    scale: int = 1
+
+    @property
+    def element(self) -> str:
+        return "i8" if self.buffer.dtype is BOOL else element_type(self.buffer.dtype)
+
+    def positions(self) -> list[int] | None:
+        """Of the lanes, in elements from the lowest, if they lie close together."""
+        itemsize, lowest = self.buffer.dtype.itemsize, min(self.offsets)
+        if self.varying or any(offset % itemsize for offset in self.offsets):
+            return None
+        positions = [(offset - lowest) // itemsize for offset in self.offsets]
+        return positions if max(positions) < _MAX_GAP * len(positions) else None
+
+    def lowest(self, function: Function) -> Value:
+        return function.address(self.base, constant(min(self.offsets))) if min(self.offsets) else self.base
+
+    def pointer(self, function: Function, lane: int) -> Value:
+        pointer = function.address(self.base, constant(self.offsets[lane])) if self.offsets[lane] else self.base
+        if self.varying is None:
+            return pointer
+        return function.address(pointer, function.lane(self.varying, constant(lane)), f"[{self.scale} x i8]")
+
+
+def _swap_bytes(function: Function, value: Value, buffer: Buffer) -> Value:
+    if not buffer.swapped or buffer.dtype.bits == 8:
+        return value
+    bits = function.convert("bitcast", value, f"i{buffer.dtype.bits}")
+    return function.convert("bitcast", function.intrinsic("bswap", bits), value.element)
+
+
+def load(function: Function, place: Place, *, hoist: bool = True) -> Value:
+    def read(pointer: Value, lanes: int) -> Value:
+        text = f"load {vector_type(place.element, lanes)}, {pointer}, align 1"
+        if not hoist:
+            return function.here(text, place.element, lanes)
+        return function.pure(text, place.element, lanes, pointer, level=function.guard_level)
+
+    positions = place.positions()
+    if positions is None:
+        value = function.pack([read(place.pointer(function, lane), 1) for lane in range(len(place.offsets))])
+    else:
+        value = function.shuffle(read(place.lowest(function), max(positions) + 1), positions)
+    if place.buffer.dtype is BOOL:
+        return function.binary("icmp ne", value, constant(0, "i8", value.lanes))
+    return _swap_bytes(function, value, place.buffer)
+
+
+def _as_stored(function: Function, value: Value, buffer: Buffer) -> Value:
+    return function.convert("zext", value, "i8") if buffer.dtype is BOOL else _swap_bytes(function, value, buffer)
+
+
+def store(function: Function, place: Place, value: Value, mask: Value | None) -> None:
+    """A lane that the mask leaves out is not written, not even with its old value: it may be another thread's."""
+    value, positions = _as_stored(function, value, place.buffer), place.positions()
+    if positions is not None and sorted(positions) == list(range(value.lanes)):
+        order = [positions.index(position) for position in range(value.lanes)]
+        value, pointer = function.shuffle(value, order), place.lowest(function)
+        if mask is None:
+            function.line(f"store {value}, {pointer}, align 1")
+        else:
+            _masked_store(function, value, pointer, function.shuffle(mask, order))
+        return
+    for lane in range(value.lanes):
+        text = f"store {function.lane(value, constant(lane))}, {place.pointer(function, lane)}, align 1"
+        with function.when(function.lane(mask, constant(lane))) if mask else function.scope():
+            function.line(text)
+
+
+def _masked_store(function: Function, value: Value, pointer: Value, mask: Value) -> None:
+    function.line(
+        function.declare(f"llvm.masked.store.{mangled(value)}.p0", "void", value, pointer, constant(1, "i32"), mask)
+    )
+
+
+def prefetch(function: Function, place: Place, *, to_write: bool) -> None:
+    for offset in range(min(place.offsets), max(place.offsets) + 1, CACHE_LINE):
+        pointer = function.address(place.base, constant(offset))
+        hints = [constant(hint, "i32") for hint in (to_write, 3, 1)]
+        function.line(function.declare("llvm.prefetch.p0", "void", pointer, *hints))
+
+
+def compress_store(function: Function, place: Place, value: Value, mask: Value, room: Value, target: Target) -> Value:
+    """Stores the lanes that the mask keeps side by side, but no more than `room` of them. Gives how many."""
+    bits = function.bits(mask)
+    packed = _compress(function, _as_stored(function, value, place.buffer), mask, target)
+    count = function.intrinsic("smin", function.convert("zext", function.intrinsic("ctpop", bits), "i64"), room)
+    is_tight = function.binary("icmp slt", room, constant(value.lanes))
+    with function.when(function.binary("xor", is_tight, constant(1, "i1"))):
+        function.line(f"store {packed}, {place.base}, align 1")  # the lanes past the count are overwritten next
+    with function.when(is_tight, rare=True), function.range(constant(0), count) as lane:
+        function.line(
+            f"store {function.lane(packed, lane)}, {function.address(place.base, lane, packed.element)}, align 1"
+        )
+    return count
+
+
+def _compress(function: Function, value: Value, mask: Value, target: Target) -> Value:
+    words = {"float": 1, "i32": 1, "double": 2, "i64": 2}.get(value.element, 0)
+    if not target.has_avx2 or target.has_compress or words * value.lanes != 8:
+        return function.intrinsic("experimental.vector.compress", value, mask, value._replace(name="zeroinitializer"))
+    # AVX2 has no compress, but can permute eight words by a row of a table.
+    table = f"compress{value.lanes}"
+    function.module.definitions.setdefault(table, f"@{table} = private constant {_permutations(value.lanes)}")
+    row = function.address(Value(f"@{table}", "ptr"), function.convert("zext", function.bits(mask), "i64"), "i64")
+    order = function.convert("zext", function.pure(f"load <8 x i8>, {row}, align 1", "i8", 8, row), "i32")
+    source = function.convert("bitcast", value, "i32", 8)
+    moved = function.pure(function.declare("llvm.x86.avx2.permd", source.type, source, order), "i32", 8, source, order)
+    return function.convert("bitcast", moved, value.element, value.lanes)
+
+
+@cache
+def _permutations(lanes: int) -> str:
+    rows = [[word for word in range(8) if mask >> word * lanes // 8 & 1] for mask in range(1 << lanes)]
+    text = "".join(f"\\{word:02}" for row in rows for word in (row + [0] * 8)[:8])
+    return f'[{8 << lanes} x i8] c"{text}"'

@@ -1,0 +1,64 @@
+/* The path of a warm call. `ir/signature.py` defines Lookup, Output and their enums. */
+#ifndef INDEXFUSE_DISPATCH_H
+#define INDEXFUSE_DISPATCH_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define PY_ARRAY_UNIQUE_SYMBOL indexfuse_numpy
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "runtime.h"
+
+enum { ROOT_ARGS, ROOT_KWARGS, ROOT_FUNCTION, ROOTS };
+enum { FETCH_ROOT, FETCH_CONSTANT, FETCH_ITEM, FETCH_KEY, FETCH_ATTRIBUTE, FETCH_GLOBAL, FETCH_CELL };
+enum {
+    EXPECT_MISSING, EXPECT_IDENTICAL, EXPECT_EQUAL, EXPECT_REPEAT, EXPECT_TYPE, EXPECT_SEQUENCE,
+    EXPECT_DICT, EXPECT_CODE, EXPECT_INT, EXPECT_FLOAT, EXPECT_SCALAR, EXPECT_ARRAY,
+};
+enum { MAKE_CONSTANT, MAKE_FOUND, MAKE_FRESH, MAKE_VIEW, MAKE_SCALAR, MAKE_INT, MAKE_FLOAT, MAKE_BOOL, MAKE_CALL };
+
+typedef struct {
+    int fetch, parent, expect, number, distinct, same_memory, written;
+    Py_ssize_t position; /* the key, if that is a number */
+    PyObject *key, *expected, *name;
+} Lookup;
+
+typedef struct {
+    int make, source, rank, first_number;
+    PyObject *value, *parts;
+} Output;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *description; /* the constructor's arguments, which own every object below */
+    PyObject *owner;
+    Lookup *lookups;
+    Output *outputs;
+    int *distinct, *arrays; /* the lookups that have the flag, and those that find arrays */
+    int lookup_count, output_count, distinct_count, array_count;
+    int first_buffer, last_buffer, words;
+    uint64_t fingerprint;
+    int (*applies)(const int64_t *frame);
+    int (*run)(Runtime *, int64_t *frame);
+} Variant;
+
+extern PyTypeObject VariantType;
+
+/* Fills `found` with new references and `frame` with params. Gives 1 if the variant fits, 0 if not, -1 on error. */
+int match(const Variant *, PyObject *const *roots, PyObject **found, int64_t *frame);
+uint64_t fingerprint(PyObject *args);
+
+int overlap_start(void);
+/* Gives -1, with a ValueError set, if a written array shares memory in a way that compiled code cannot follow. */
+int refuse_overlap(const Variant *, PyObject *const *found);
+
+int results_start(void);
+PyObject *make_result(const Variant *, PyObject *const *found, int64_t *frame);
+
+#endif

@@ -1,0 +1,190 @@
+/* Dispatcher: calls the first variant that fits. Its Python subclass supplies `_compile`, `_fail` and `_Bound`. */
+#define IMPORTS_NUMPY
+#include "dispatch.h"
+
+#include <structmember.h>
+
+enum { SMALL_CALL = 256 }; /* words of scratch space on the stack */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *function, *variants;
+    long long hits;
+} Dispatcher;
+
+typedef struct {
+    enum { MISSED, RETURNED, FAILED, RAISED } how;
+    PyObject *result;
+    Failure failure;
+} Outcome;
+
+static PyObject *no_keywords;
+
+static void release_gil(Runtime *runtime) {
+    if (!runtime->context) runtime->context = PyEval_SaveThread();
+}
+
+static Outcome run(const Variant *variant, PyObject *const *found, int64_t *frame) {
+    Runtime runtime = {runtime_allocate, runtime_release, runtime_launch, release_gil, NULL, {0, 0, 0}};
+    for (int word = variant->first_buffer; word < variant->last_buffer; word++) frame[word] = 0;
+    int status = variant->run(&runtime, frame);
+    if (runtime.context) PyEval_RestoreThread(runtime.context);
+
+    Outcome outcome = {status == STATUS_CHECK_FAILED ? FAILED : RAISED, NULL, runtime.failure};
+    if (status == STATUS_OK && (outcome.result = make_result(variant, found, frame))) outcome.how = RETURNED;
+    if (status == STATUS_NO_MEMORY) PyErr_SetString(PyExc_MemoryError, "Unable to allocate memory for an array");
+    if (status == STATUS_TOO_BIG) PyErr_SetString(PyExc_ValueError, "array is too big: its size in bytes overflows");
+    for (int word = variant->first_buffer; word < variant->last_buffer; word++) block_free((void *)frame[word]);
+    return outcome;
+}
+
+static Outcome attempt(const Variant *variant, PyObject *const *roots) {
+    PyObject *small_found[SMALL_CALL], **found = small_found;
+    int64_t small_frame[SMALL_CALL], *frame = small_frame;
+    if (variant->lookup_count > SMALL_CALL) found = PyMem_New(PyObject *, variant->lookup_count);
+    if (variant->words > SMALL_CALL) frame = PyMem_New(int64_t, variant->words);
+    Outcome outcome = {RAISED, NULL, {0, 0, 0}};
+    if (found && frame) {
+        memset(found, 0, (size_t)variant->lookup_count * sizeof *found);
+        int fits = match(variant, roots, found, frame);
+        if (fits == 0) outcome.how = MISSED;
+        if (fits > 0 && refuse_overlap(variant, found) == 0) outcome = run(variant, found, frame);
+        for (int k = 0; k < variant->lookup_count; k++) Py_XDECREF(found[k]);
+    } else {
+        PyErr_NoMemory();
+    }
+    if (found != small_found) PyMem_Free(found);
+    if (frame != small_frame) PyMem_Free(frame);
+    return outcome;
+}
+
+/* Variants are tried oldest first, so that a call always meets the same one and its rounding never changes. */
+static PyObject *dispatcher_call(Dispatcher *self, PyObject *args, PyObject *kwargs) {
+    PyObject *roots[ROOTS] = {args, kwargs ? kwargs : no_keywords, self->function};
+    uint64_t wanted = fingerprint(args);
+    for (int misses = 0;; misses++) {
+        Py_ssize_t tried = 0;
+        for (; tried < PyList_GET_SIZE(self->variants); tried++) {
+            Variant *variant = (Variant *)PyList_GET_ITEM(self->variants, tried);
+            if (variant->fingerprint != wanted) continue;
+            Outcome outcome = attempt(variant, roots);
+            if (outcome.how == MISSED) continue;
+            self->hits += !misses;
+            if (outcome.how != FAILED) return outcome.result;
+            Failure failure = outcome.failure;
+            return PyObject_CallMethod((PyObject *)self, "_fail", "O(LLL)OO", variant->owner, (long long)failure.site,
+                                       (long long)failure.first, (long long)failure.second, args, roots[ROOT_KWARGS]);
+        }
+        PyObject *none = PyObject_CallMethod((PyObject *)self, "_compile", "OOni", args, roots[ROOT_KWARGS], tried, misses);
+        if (!none) return NULL;
+        Py_DECREF(none);
+    }
+}
+
+static PyObject *dispatcher_add(Dispatcher *self, PyObject *args) {
+    PyObject *variant, *example;
+    if (!PyArg_ParseTuple(args, "O!O!", &VariantType, &variant, &PyTuple_Type, &example)) return NULL;
+    ((Variant *)variant)->fingerprint = fingerprint(example);
+    return PyList_Append(self->variants, variant) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *dispatcher_check(Dispatcher *self, PyObject *args) {
+    PyObject *variant, *roots[ROOTS] = {NULL, NULL, self->function};
+    if (!PyArg_ParseTuple(args, "O!O!O!", &VariantType, &variant, &PyTuple_Type, &roots[ROOT_ARGS], &PyDict_Type,
+                          &roots[ROOT_KWARGS])) {
+        return NULL;
+    }
+    Outcome outcome = attempt((Variant *)variant, roots);
+    Py_XDECREF(outcome.result);
+    if (outcome.how != FAILED) return outcome.how == RAISED ? NULL : Py_NewRef(Py_None);
+    return Py_BuildValue("LLL", (long long)outcome.failure.site, (long long)outcome.failure.first, (long long)outcome.failure.second);
+}
+
+static PyObject *dispatcher_get(PyObject *self, PyObject *instance, PyObject *owner) {
+    if (!instance || instance == Py_None) return Py_NewRef(self);
+    return PyObject_CallMethod(self, "_Bound", "OO", self, instance);
+}
+
+static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->function = Py_NewRef(Py_None);
+    if (!(self->variants = PyList_New(0))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static int dispatcher_init(Dispatcher *self, PyObject *args, PyObject *kwargs) {
+    PyObject *function;
+    if (!PyArg_ParseTuple(args, "O", &function)) return -1;
+    Py_SETREF(self->function, Py_NewRef(function));
+    return 0;
+}
+
+static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
+    Py_VISIT(self->function);
+    Py_VISIT(self->variants);
+    return 0;
+}
+
+static void dispatcher_dealloc(Dispatcher *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->function);
+    Py_XDECREF(self->variants);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef dispatcher_members[] = {
+    {"_function", T_OBJECT, offsetof(Dispatcher, function), READONLY, NULL},
+    {"_variants", T_OBJECT, offsetof(Dispatcher, variants), READONLY, NULL},
+    {"_hits", T_LONGLONG, offsetof(Dispatcher, hits), READONLY, NULL},
+    {NULL},
+};
+
+static PyMethodDef dispatcher_methods[] = {
+    {"_add", (PyCFunction)dispatcher_add, METH_VARARGS, "Adds a variant, given the arguments it was traced for."},
+    {"_check", (PyCFunction)dispatcher_check, METH_VARARGS, "Runs a variant, and gives its failure if it has one."},
+    {NULL},
+};
+
+static PyTypeObject DispatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "indexfuse.Dispatcher",
+    .tp_basicsize = sizeof(Dispatcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = dispatcher_new,
+    .tp_init = (initproc)dispatcher_init,
+    .tp_call = (ternaryfunc)dispatcher_call,
+    .tp_descr_get = dispatcher_get,
+    .tp_traverse = (traverseproc)dispatcher_traverse,
+    .tp_dealloc = (destructor)dispatcher_dealloc,
+    .tp_members = dispatcher_members,
+    .tp_methods = dispatcher_methods,
+};
+
+static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
+    Py_ssize_t count = PyNumber_AsSsize_t(argument, NULL);
+    if (count == -1 && PyErr_Occurred()) return NULL;
+    if (count < 1 || count > MAX_THREADS) {
+        return PyErr_Format(PyExc_ValueError, "the number of threads must be from 1 to %d, not %R", MAX_THREADS, argument);
+    }
+    pool_set_threads((int)count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_num_threads(PyObject *module, PyObject *unused) { return PyLong_FromLong(pool_threads()); }
+
+static PyMethodDef functions[] = {
+    {"set_num_threads", set_num_threads, METH_O, NULL},
+    {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    if (PyArray_ImportNumPyAPI() < 0 || overlap_start() < 0 || results_start() < 0 || !(no_keywords = PyDict_New())) return NULL;
+    memory_start();
+    pool_start();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &VariantType) < 0 || PyModule_AddType(module, &DispatcherType) < 0)) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,143 @@
+/* Finds the objects of a call, and tests whether a variant was compiled for the like. */
+#include "dispatch.h"
+
+static uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3; }
+
+/* Equal for any two calls that one variant fits, so most variants are passed over without a lookup. */
+uint64_t fingerprint(PyObject *args) {
+    uint64_t hash = 0;
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(args); k++) {
+        PyObject *value = PyTuple_GET_ITEM(args, k);
+        hash = mix(hash, (uintptr_t)Py_TYPE(value));
+        if (PyArray_CheckExact(value) && PyArray_ISNUMBER((PyArrayObject *)value)) {
+            PyArrayObject *array = (PyArrayObject *)value;
+            hash = mix(hash, (uint64_t)(PyArray_NDIM(array) << 16 | PyArray_DESCR(array)->kind << 8 | PyArray_ITEMSIZE(array)));
+        }
+    }
+    return hash;
+}
+
+static PyObject *find_global(PyObject *function, PyObject *name) {
+    PyObject *value = PyDict_GetItemWithError(PyFunction_GET_GLOBALS(function), name);
+    return value || PyErr_Occurred() ? value : PyDict_GetItemWithError(((PyFunctionObject *)function)->func_builtins, name);
+}
+
+/* A new reference; or NULL, with an exception set only if there was more wrong than that it is missing. */
+static PyObject *fetch(const Lookup *lookup, PyObject *const *roots, PyObject *const *found) {
+    if (lookup->fetch == FETCH_ROOT) return Py_NewRef(roots[lookup->position]);
+    PyObject *parent = found[lookup->parent], *value;
+    switch (lookup->fetch) {
+    case FETCH_CONSTANT:
+        return Py_NewRef(lookup->key);
+    case FETCH_ITEM:
+        return lookup->position < Py_SIZE(parent) ? Py_NewRef(PySequence_Fast_GET_ITEM(parent, lookup->position)) : NULL;
+    case FETCH_KEY:
+        return Py_XNewRef(PyDict_GetItemWithError(parent, lookup->key));
+    case FETCH_GLOBAL:
+        return Py_XNewRef(find_global(parent, lookup->key));
+    case FETCH_CELL:
+        return Py_XNewRef(PyCell_GET(PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(parent), lookup->position)));
+    default:
+        value = PyObject_GetAttr(parent, lookup->key);
+        if (!value && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
+        return value;
+    }
+}
+
+static int is_equal(PyObject *a, PyObject *b) {
+    return Py_TYPE(a) == Py_TYPE(b) ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
+}
+
+static int has_keys(PyObject *dict, PyObject *expected) {
+    if ((PyObject *)Py_TYPE(dict) != PyTuple_GET_ITEM(expected, 0)) return 0;
+    if (PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(expected) - 1) return 0;
+    if (PyDict_GET_SIZE(dict) == 0) return 1;
+    PyObject *keys = PySequence_Tuple(dict); /* an OrderedDict keeps its order apart from the dict's */
+    int fits = keys ? PyTuple_GET_SIZE(keys) == PyTuple_GET_SIZE(expected) - 1 : -1;
+    for (Py_ssize_t k = 1; fits > 0 && k < PyTuple_GET_SIZE(expected); k++) {
+        fits = is_equal(PyTuple_GET_ITEM(keys, k - 1), PyTuple_GET_ITEM(expected, k));
+    }
+    Py_XDECREF(keys);
+    return fits;
+}
+
+static int take_array(const Lookup *lookup, PyObject *value, int64_t **word) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(lookup->expected, 1);
+    if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(lookup->expected, 0) || PyArray_NDIM(array) != lookup->number) return 0;
+    if (PyArray_DESCR(array) != dtype && !PyArray_EquivTypes(PyArray_DESCR(array), dtype)) return 0;
+    *(*word)++ = (int64_t)PyArray_DATA(array);
+    *(*word)++ = PyArray_FLAGS(array);
+    for (int k = 0; k < lookup->number; k++) *(*word)++ = PyArray_DIM(array, k);
+    for (int k = 0; k < lookup->number; k++) *(*word)++ = PyArray_STRIDE(array, k);
+    return 1;
+}
+
+static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *found, int64_t **word) {
+    if (!value) return PyErr_Occurred() ? -1 : lookup->expect == EXPECT_MISSING;
+    int has_type = (PyObject *)Py_TYPE(value) == lookup->expected, overflow;
+    switch (lookup->expect) {
+    case EXPECT_IDENTICAL:
+        return value == lookup->expected;
+    case EXPECT_EQUAL:
+        return is_equal(value, lookup->expected);
+    case EXPECT_REPEAT:
+        return value == found[lookup->number];
+    case EXPECT_TYPE:
+        return has_type;
+    case EXPECT_SEQUENCE:
+        return has_type && Py_SIZE(value) == lookup->number;
+    case EXPECT_DICT:
+        return has_keys(value, lookup->expected);
+    case EXPECT_CODE:
+        return PyFunction_Check(value) && PyFunction_GET_CODE(value) == lookup->expected;
+    case EXPECT_INT:
+        if (!PyLong_CheckExact(value)) return 0;
+        *(*word)++ = PyLong_AsLongLongAndOverflow(value, &overflow);
+        return !overflow;
+    case EXPECT_FLOAT:
+        if (!PyFloat_CheckExact(value)) return 0;
+        memcpy((*word)++, &((PyFloatObject *)value)->ob_fval, sizeof(double));
+        return 1;
+    case EXPECT_SCALAR:
+        if (has_type) PyArray_ScalarAsCtype(value, (*word)++);
+        return has_type;
+    case EXPECT_ARRAY:
+        return take_array(lookup, value, word);
+    default:
+        return 0;
+    }
+}
+
+static int has_same_memory(PyArrayObject *a, PyArrayObject *b) {
+    return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_SAMESHAPE(a, b) &&
+           PyArray_CompareLists(PyArray_STRIDES(a), PyArray_STRIDES(b), PyArray_NDIM(a)) &&
+           PyArray_EquivTypes(PyArray_DESCR(a), PyArray_DESCR(b));
+}
+
+static int has_same_aliasing(const Variant *variant, PyObject *const *found) {
+    for (int k = 0; k < variant->distinct_count; k++) {
+        for (int earlier = 0; earlier < k; earlier++) {
+            if (found[variant->distinct[k]] == found[variant->distinct[earlier]]) return 0;
+        }
+    }
+    for (int k = 0; k < variant->array_count; k++) {
+        int own = variant->arrays[k], twin = -1;
+        for (int earlier = 0; earlier < k && twin < 0; earlier++) {
+            int other = variant->arrays[earlier];
+            if (has_same_memory((PyArrayObject *)found[own], (PyArrayObject *)found[other])) twin = other;
+        }
+        if (twin != variant->lookups[own].same_memory) return 0;
+    }
+    return 1;
+}
+
+int match(const Variant *variant, PyObject *const *roots, PyObject **found, int64_t *frame) {
+    int64_t *word = frame;
+    for (int k = 0; k < variant->lookup_count; k++) {
+        found[k] = fetch(&variant->lookups[k], roots, found);
+        int fits = is_expected(&variant->lookups[k], found[k], found, &word);
+        if (fits <= 0) return fits;
+    }
+    return has_same_aliasing(variant, found) && variant->applies(frame);
+}

@@ -1,0 +1,119 @@
+/* Results and temporaries. Faulting in a large block can cost more than filling it, so a few are kept. */
+#define _DEFAULT_SOURCE
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "runtime.h"
+
+enum {
+    ALIGNMENT = 64,
+    LARGE = 128 << 10,
+    HUGE_PAGE = 2 << 20,
+    /* NumPy's large arrays start near a page's start. Stores just ahead of loads, modulo 4096, stall them. */
+    LARGE_OFFSET = 2048,
+    KEPT_BLOCKS = 16,
+    KEPT_BYTES = 256 << 20,
+};
+
+/* Lies just before each block. */
+typedef struct {
+    void *origin;
+    size_t mapped; /* 0 if it came from malloc */
+    size_t capacity;
+} Header;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static void *kept[KEPT_BLOCKS]; /* oldest first */
+static int kept_count;
+static size_t kept_bytes;
+
+static Header *header_of(const void *block) { return (Header *)block - 1; }
+
+size_t block_capacity(const void *block) { return header_of(block)->capacity; }
+
+static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+static void *remove_kept(int position) {
+    void *block = kept[position];
+    memmove(kept + position, kept + position + 1, (size_t)(--kept_count - position) * sizeof *kept);
+    kept_bytes -= block_capacity(block);
+    return block;
+}
+
+static void *reuse(size_t size) {
+    void *block = NULL;
+    pthread_mutex_lock(&lock);
+    for (int k = kept_count - 1; k >= 0 && !block; k--) {
+        size_t capacity = block_capacity(kept[k]);
+        if (capacity >= size && capacity / 2 <= size) block = remove_kept(k);
+    }
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+static void *map(size_t size) {
+    size_t unit = size >= HUGE_PAGE ? HUGE_PAGE : 64 << 10;
+    size_t length = round_up(size + LARGE_OFFSET, unit), mapped = length + unit;
+    char *origin = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (origin == MAP_FAILED) return NULL;
+    char *start = (char *)round_up((size_t)origin, unit);
+#ifdef MADV_HUGEPAGE
+    if (unit == HUGE_PAGE) madvise(start, length, MADV_HUGEPAGE);
+#endif
+    *header_of(start + LARGE_OFFSET) = (Header){origin, mapped, length - LARGE_OFFSET};
+    return start + LARGE_OFFSET;
+}
+
+void *block_allocate(size_t size) {
+    if (size >= LARGE) {
+        void *block = reuse(size);
+        return block ? block : map(size);
+    }
+    char *origin = malloc(size + sizeof(Header) + ALIGNMENT + sizeof(int64_t));
+    if (!origin) return NULL;
+    void *block = (void *)round_up((size_t)origin + sizeof(Header), ALIGNMENT);
+    *header_of(block) = (Header){origin, 0, size};
+    return block;
+}
+
+static void unmap(void *block) { munmap(header_of(block)->origin, header_of(block)->mapped); }
+
+void block_free(void *block) {
+    if (!block) return;
+    if (!header_of(block)->mapped) {
+        free(header_of(block)->origin);
+    } else if (block_capacity(block) > KEPT_BYTES) {
+        unmap(block);
+    } else {
+        pthread_mutex_lock(&lock);
+        while (kept_count == KEPT_BLOCKS || kept_bytes + block_capacity(block) > KEPT_BYTES) unmap(remove_kept(0));
+        kept[kept_count++] = block;
+        kept_bytes += block_capacity(block);
+        pthread_mutex_unlock(&lock);
+    }
+}
+
+int runtime_allocate(Runtime *runtime, int64_t *word, const int64_t *factors, int64_t count) {
+    (void)runtime;
+    int64_t size = 1, empty = 0;
+    for (int64_t k = 0; k < count; k++) {
+        empty |= !factors[k];
+        if (factors[k] && __builtin_mul_overflow(size, factors[k], &size)) return STATUS_TOO_BIG;
+    }
+    *word = (int64_t)block_allocate(empty ? 0 : (size_t)size);
+    return *word ? STATUS_OK : STATUS_NO_MEMORY;
+}
+
+int runtime_release(Runtime *runtime, int64_t *word) {
+    (void)runtime;
+    block_free((void *)*word);
+    *word = 0;
+    return STATUS_OK;
+}
+
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void drop_lock(void) { pthread_mutex_unlock(&lock); }
+
+void memory_start(void) { pthread_atfork(take_lock, drop_lock, drop_lock); }

@@ -1,0 +1,68 @@
+/* A plan treats its arguments as separate arrays, or as the very same one. Anything between is refused. */
+#include "dispatch.h"
+
+static PyObject *shares_memory;
+
+int overlap_start(void) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    shares_memory = numpy ? PyObject_GetAttrString(numpy, "shares_memory") : NULL;
+    Py_XDECREF(numpy);
+    return shares_memory ? 0 : -1;
+}
+
+static void find_extent(PyArrayObject *array, char **low, char **high) {
+    *low = PyArray_BYTES(array);
+    *high = *low + PyArray_ITEMSIZE(array);
+    for (int k = 0; k < PyArray_NDIM(array); k++) {
+        npy_intp reach = (PyArray_DIM(array, k) - 1) * PyArray_STRIDE(array, k);
+        *(reach < 0 ? low : high) += reach;
+    }
+}
+
+static int overlaps(PyArrayObject *a, PyArrayObject *b) {
+    char *a_low, *a_high, *b_low, *b_high;
+    find_extent(a, &a_low, &a_high);
+    find_extent(b, &b_low, &b_high);
+    if (a_high <= b_low || b_high <= a_low) return 0;
+    PyObject *answer = PyObject_CallFunctionObjArgs(shares_memory, a, b, NULL); /* interleaved views are disjoint */
+    int shared = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return shared;
+}
+
+/* Whether some stride is within the reach of the smaller ones. */
+static int may_overlap_itself(PyArrayObject *array) {
+    if (PyArray_IS_C_CONTIGUOUS(array)) return 0;
+    for (int k = 0; k < PyArray_NDIM(array); k++) {
+        npy_intp stride = llabs(PyArray_STRIDE(array, k)), reach = PyArray_ITEMSIZE(array);
+        for (int other = 0; other < PyArray_NDIM(array); other++) {
+            npy_intp step = llabs(PyArray_STRIDE(array, other));
+            if (other != k && step <= stride) reach += (PyArray_DIM(array, other) - 1) * step;
+        }
+        if (PyArray_DIM(array, k) > 1 && stride < reach) return 1;
+    }
+    return 0;
+}
+
+int refuse_overlap(const Variant *variant, PyObject *const *found) {
+    for (int k = 0; k < variant->array_count; k++) {
+        const Lookup *own = &variant->lookups[variant->arrays[k]];
+        PyArrayObject *written = (PyArrayObject *)found[variant->arrays[k]];
+        if (!own->written || own->same_memory >= 0 || PyArray_SIZE(written) == 0) continue;
+        if (may_overlap_itself(written)) {
+            PyErr_Format(PyExc_ValueError, "%U is written, but its elements overlap one another. Pass a copy.", own->name);
+            return -1;
+        }
+        for (int j = 0; j < variant->array_count; j++) {
+            const Lookup *other = &variant->lookups[variant->arrays[j]];
+            int shared = j == k || other->same_memory >= 0 ? 0 : overlaps(written, (PyArrayObject *)found[variant->arrays[j]]);
+            if (shared > 0) {
+                PyErr_Format(PyExc_ValueError,
+                             "%U is written, and partly overlaps %U. Pass a copy of one, or pass the whole array "
+                             "and slice it inside the function.", own->name, other->name);
+            }
+            if (shared) return -1;
+        }
+    }
+    return 0;
+}

@@ -1,0 +1,100 @@
+/* Builds a call's return value. A fresh array owns its block as it would own memory from NumPy's allocator. */
+#include "dispatch.h"
+
+static void *handler_malloc(void *context, size_t size) { return block_allocate(size); }
+
+static void *handler_calloc(void *context, size_t count, size_t size) {
+    void *block = block_allocate(count * size);
+    return block ? memset(block, 0, count * size) : NULL;
+}
+
+static void *handler_realloc(void *context, void *old, size_t size) {
+    void *block = block_allocate(size);
+    if (block && old) {
+        memcpy(block, old, size < block_capacity(old) ? size : block_capacity(old));
+        block_free(old);
+    }
+    return block;
+}
+
+static void handler_free(void *context, void *block, size_t size) { block_free(block); }
+
+static PyDataMem_Handler handler = {"indexfuse", 1, {NULL, handler_malloc, handler_calloc, handler_realloc, handler_free}};
+static PyObject *handler_capsule;
+
+int results_start(void) {
+    handler_capsule = PyCapsule_New(&handler, "mem_handler", NULL);
+    return handler_capsule ? 0 : -1;
+}
+
+/* `layout` holds the shape, then the strides. */
+static PyArrayObject *array_at(const Output *output, const int64_t *layout, void *data, int flags) {
+    const npy_intp *shape = (const npy_intp *)layout;
+    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(output->value);
+    return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, dtype, output->rank, shape, shape + output->rank, data, flags, NULL);
+}
+
+static PyObject *make_fresh(const Output *output, int64_t *frame) {
+    PyArrayObject *array = array_at(output, frame + output->first_number, (void *)frame[output->source], NPY_ARRAY_WRITEABLE);
+    if (array) {
+        ((PyArrayObject_fields *)array)->mem_handler = Py_NewRef(handler_capsule);
+        PyArray_ENABLEFLAGS(array, NPY_ARRAY_OWNDATA);
+        frame[output->source] = 0;
+    }
+    return (PyObject *)array;
+}
+
+static PyObject *make_view(const Output *output, PyObject *base, const int64_t *numbers) {
+    int64_t writeable = numbers[0], offset = numbers[1];
+    for (int k = 0; k < output->rank; k++) {
+        if (numbers[2 + k] == 0) offset = 0; /* an empty slice may start anywhere */
+    }
+    char *data = PyArray_BYTES((PyArrayObject *)base) + offset;
+    PyArrayObject *view = array_at(output, numbers + 2, data, writeable ? NPY_ARRAY_WRITEABLE : 0);
+    if (view && PyArray_SetBaseObject(view, Py_NewRef(base)) < 0) Py_CLEAR(view);
+    return (PyObject *)view;
+}
+
+static PyObject *make_container(const Output *output, PyObject *const *made) {
+    PyObject *parts = PyTuple_New(PyTuple_GET_SIZE(output->parts));
+    if (!parts) return NULL;
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(parts); k++) {
+        PyTuple_SET_ITEM(parts, k, Py_NewRef(made[PyLong_AsLong(PyTuple_GET_ITEM(output->parts, k))]));
+    }
+    Py_SETREF(parts, PyObject_CallOneArg(output->value, parts));
+    return parts;
+}
+
+static PyObject *make(const Output *output, PyObject *const *made, PyObject *const *found, int64_t *frame) {
+    switch (output->make) {
+    case MAKE_CONSTANT:
+        return Py_NewRef(output->value);
+    case MAKE_FOUND:
+        return Py_NewRef(found[output->source]);
+    case MAKE_FRESH:
+        return make_fresh(output, frame);
+    case MAKE_VIEW:
+        return make_view(output, made[output->source], frame + output->first_number);
+    case MAKE_SCALAR:
+        return PyArray_Scalar((void *)frame[output->source], (PyArray_Descr *)output->value, NULL);
+    case MAKE_INT:
+        return PyLong_FromLongLong(*(int64_t *)frame[output->source]);
+    case MAKE_FLOAT:
+        return PyFloat_FromDouble(*(double *)frame[output->source]);
+    case MAKE_BOOL:
+        return PyBool_FromLong(*(char *)frame[output->source]);
+    default:
+        return make_container(output, made);
+    }
+}
+
+PyObject *make_result(const Variant *variant, PyObject *const *found, int64_t *frame) {
+    PyObject **made = PyMem_New(PyObject *, variant->output_count);
+    if (!made) return PyErr_NoMemory();
+    int count = 0;
+    while (count < variant->output_count && (made[count] = make(&variant->outputs[count], made, found, frame))) count++;
+    PyObject *result = count == variant->output_count ? made[--count] : NULL;
+    while (count) Py_DECREF(made[--count]);
+    PyMem_Free(made);
+    return result;
+}

@@ -1,0 +1,45 @@
+/* What compiled code needs from its host: memory and threads. Nothing here knows of Python. */
+#ifndef INDEXFUSE_RUNTIME_H
+#define INDEXFUSE_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { STATUS_OK, STATUS_CHECK_FAILED, STATUS_NO_MEMORY, STATUS_TOO_BIG };
+enum { MAX_LOOPS = 64, MAX_THREADS = 1024 };
+
+typedef struct {
+    int64_t site, first, second;
+} Failure;
+
+/* `box` holds a start and a stop for each loop that tasks divide. */
+typedef int (*Kernel)(const int64_t *frame, const int64_t *box, Failure *failure);
+
+/* Compiled code calls the first three members by position. */
+typedef struct Runtime Runtime;
+struct Runtime {
+    /* Stores in `word` the address of a block whose size is the product of the factors. */
+    int (*allocate)(Runtime *, int64_t *word, const int64_t *factors, int64_t count);
+    int (*release)(Runtime *, int64_t *word);
+    /* `work` is roughly the bytes moved. With `one_each`, no thread is given a second task. */
+    int (*launch)(Runtime *, Kernel, const int64_t *frame, const int64_t *extents, int64_t rank, double work,
+                  int64_t one_each);
+    void (*before_long_work)(Runtime *);
+    void *context;
+    Failure failure;
+};
+
+void *block_allocate(size_t size);
+void block_free(void *block);
+size_t block_capacity(const void *block);
+int runtime_allocate(Runtime *, int64_t *word, const int64_t *factors, int64_t count);
+int runtime_release(Runtime *, int64_t *word);
+void memory_start(void);
+
+int runtime_launch(Runtime *, Kernel, const int64_t *frame, const int64_t *extents, int64_t rank, double work,
+                   int64_t one_each);
+void pool_start(void);
+void pool_set_threads(int count);
+int pool_threads(void);
+
+#endif

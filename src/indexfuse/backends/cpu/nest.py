@@ -1,0 +1,177 @@
+"""Decides how one kernel runs: which loops are vectors, which are shared among threads, and what is prefetched."""
+
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from indexfuse.backends.cpu.loops import accesses, fitness, flatten, step_along
+from indexfuse.backends.cpu.target import Target
+from indexfuse.ir import build
+from indexfuse.ir.build import ONE, TRUE, ZERO
+from indexfuse.ir.dtypes import BOOL, INDEX
+from indexfuse.ir.expr import Expr, Exprs, extent, find, walk
+from indexfuse.ir.kernel import Kernel
+from indexfuse.ir.operations import OPERATIONS
+from indexfuse.ir.polynomial import add_all, multiply_all, split_by, terms
+
+_SHORT_AXIS = 16
+_PREFETCH_BYTES = 4096
+_MAX_PREFETCH_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Rows that an index array picks are fetched while earlier ones are worked on."""
+
+    loop: Expr
+    later: Expr  # a variable for the point `distance` steps further along that loop
+    distance: Expr
+    offsets: dict[Expr, Expr]  # for a load or the target: its offset at the later point
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A vector spans `widths[k]` points of the loop `row`, times all the points of the short loop `column`."""
+
+    kernel: Kernel
+    shared: Exprs  # the leading loops, which threads divide
+    work: Exprs  # factors of a rough count of the bytes moved, or the equivalent in arithmetic
+    row: Expr | None = None
+    widths: tuple[int, ...] = (1,)  # widest first; each takes what the one before left over
+    column: Expr | None = None
+    overlaps: bool = False  # the last vector may redo points of the one before, instead of leaving a tail
+    reduction_widths: tuple[tuple[Expr, int], ...] = ()  # reductions with a vector along their own last loop
+    # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
+    owned: tuple[Expr, Expr] | None = None
+    lookahead: Lookahead | None = None
+
+
+def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nest:
+    kernel = flatten(logical, target.has_float16)
+    sequential = kernel.ordered | {kernel.counter and kernel.counter.loop}
+    shared = tuple(takewhile(lambda loop: loop not in sequential, kernel.loops))
+    nest = Nest(kernel, shared, _work(kernel))
+    if rarely_run:
+        return nest
+    nest = replace(nest, owned=_owned(kernel))
+    return _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
+
+
+def _largest(loop: Expr) -> Expr:
+    size = extent(loop)
+    return build.substitute(size, dict.fromkeys(size.variables, ZERO))
+
+
+def _weight(roots: Exprs) -> Expr:
+    """The work for one point."""
+    total = [ONE]
+    for expr in walk(roots, lambda e: e.op == "reduce" or bool(e.variables)):
+        if expr.op == "reduce":
+            total.append(build.multiply(multiply_all(map(_largest, expr.args[2:])), 4))
+        elif expr.op in ("load", "index", "clamp"):
+            total.append(build.const(expr.dtype.itemsize))
+        elif expr.op in OPERATIONS and OPERATIONS[expr.op].cost > 1:
+            total.append(build.const(OPERATIONS[expr.op].cost))
+    return add_all(total)
+
+
+def _work(kernel: Kernel) -> Exprs:
+    return (*map(_largest, kernel.loops), _weight((kernel.where, kernel.value, *filter(None, [kernel.target]))))
+
+
+def _is_short(loop: Expr) -> bool:
+    return extent(loop).op == "const" and 0 < extent(loop).value <= _SHORT_AXIS
+
+
+def _owned(kernel: Kernel) -> tuple[Expr, Expr] | None:
+    """Worth it where each point writes a row, as every thread has to read all the indices."""
+    first, *others = kernel.loops or [None]
+    if kernel.ordered != {first} or kernel.where is not TRUE or not kernel.target or not others:
+        return None
+    row = build.volume(others)
+    if row.op == "const" and row.value < _SHORT_AXIS:
+        return None
+    atoms = [atom for product in terms(kernel.target.args[0]) for atom in product]
+    picked = [atom for atom in atoms if atom.op in ("index", "clamp") and atom.variables == {first}]
+    # With two index arrays, two points collide only if both agree, so either one may divide the work.
+    plain = not find([kernel.target], "quot", "rem") or len(picked) == 1
+    return (picked[0], picked[0].args[1]) if picked and plain else None
+
+
+def _lookahead(kernel: Kernel) -> Lookahead | None:
+    binders = [loop for reduction in find(kernel.exprs(), "reduce") for loop in reduction.args[2:]]
+    rows = [load for load in accesses(kernel) if _picks_rows(load, (*kernel.loops[-1:], *binders))]
+    picking = {v for load in rows for index in find([load], "index", "clamp") for v in index.variables}
+    loop = next((loop for loop in reversed(kernel.loops) if loop in picking), None)
+    if loop is None or kernel.where is not TRUE:
+        return None
+    later = build.variable("later", extent(loop))
+    # The address is only a hint, so its index needs no check.
+    ahead = build.rewriter(lambda e: e.args[0] if e.op in ("index", "clamp") else e, {loop: later})
+    inner = [v for v in (*kernel.loops[kernel.loops.index(loop) + 1 :], *binders) if v in rows[0].variables]
+    row_bytes = build.multiply(multiply_all(map(_largest, inner)), rows[0].dtype.itemsize)
+    distance = build.minimum(build.add(build.quot(_PREFETCH_BYTES, row_bytes), 1), _MAX_PREFETCH_STEPS)
+    offsets = {load: ahead(load.args[0]) for load in rows if loop in load.variables}
+    return Lookahead(loop, later, distance, offsets) if not any(extent(v).variables for v in binders) else None
+
+
+def _picks_rows(load: Expr, innermost: Exprs) -> bool:
+    indices = find([load], "index", "clamp")
+    simple = not any(find(index.args, "index", "clamp", "reduce") for index in indices)
+    return bool(indices) and simple and any(step_along(load, v) is build.const(load.dtype.itemsize) for v in innermost)
+
+
+def _width(exprs: Exprs, loop: Expr, target: Target, vectors: int = 1) -> int:
+    """Fills a vector with the narrowest values, unless that takes over four for the widest."""
+    values = [expr for expr in walk(exprs) if loop in expr.variables]
+    sizes = [e.dtype.itemsize for e in values if e.op == "load" or e.dtype not in (BOOL, INDEX)] or [4]
+    widest = 8 if any(expr.op in ("index", "clamp") for expr in values) else max(sizes)
+    return min(vectors * target.vector_bytes // min(sizes), max(4, vectors) * target.vector_bytes // widest)
+
+
+def _vectorised(nest: Nest, target: Target) -> Nest:
+    kernel = nest.kernel
+    exprs = (*kernel.exprs(), *filter(None, [kernel.target]))
+    reductions = find(exprs, "reduce")
+    along = [r for r in reductions if not (_is_short(r.args[-1]) and extent(r.args[-1]).value < 8)]
+    nest = replace(nest, reduction_widths=tuple((r, _width(r.args[:2], r.args[-1], target, 2)) for r in along))
+    if not kernel.loops or not _can_be_vector(kernel, kernel.loops[-1], reductions):
+        return nest
+    last = kernel.loops[-1]
+    across = [r for r in reductions if last in r.variables]
+    loads = find(across, "load")
+    if across and sum(fitness(find([r], "load"), r.args[-1]) for r in across) > fitness(loads, last):
+        return nest
+    if _is_short(last) and not (kernel.counter and last is kernel.counter.loop):
+        row = kernel.loops[-2] if len(kernel.loops) > 1 else None
+        regular = row and all(step_along(load, row) is not None for load in accesses(kernel))
+        rows = target.vector_bytes // max(load.dtype.itemsize for load in accesses(kernel)) if accesses(kernel) else 1
+        fits = extent(last).value < rows or extent(last).value < 4
+        if row and regular and fits and not kernel.counter and not reductions and row not in kernel.ordered:
+            return replace(nest, row=row, widths=(min(rows, 16), 1), column=last, overlaps=_is_idempotent(kernel))
+        return replace(nest, column=last)
+    width = _width(exprs, last, target)
+    if across:
+        # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
+        small = sum(1 for expr in walk(across) if last in expr.variables) <= 16
+        widths = (8 * width, width, 1) if small else (width, 1)
+    else:
+        widths = (_width(exprs, last, target, 2), 1) if nest.lookahead else (width, 1)
+    return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
+
+
+def _can_be_vector(kernel: Kernel, loop: Expr, reductions: list[Expr]) -> bool:
+    if loop in kernel.ordered or any(loop in extent(v).variables for r in reductions for v in r.args[2:]):
+        return False
+    counter = kernel.counter
+    if counter is None or loop is not counter.loop:
+        return True
+    # A counted loop is a vector only as a plain compress: the count picks the place to store and nothing else.
+    if kernel.target is None or counter.variable in kernel.value.variables:
+        return False
+    slope, rest = split_by(kernel.target.args[0], counter.variable)
+    return slope is build.const(kernel.target.dtype.itemsize) and not rest.variables
+
+
+def _is_idempotent(kernel: Kernel) -> bool:
+    reads_target = kernel.target and any(load.value is kernel.target.value for load in kernel.loads())
+    return not (kernel.counter or reads_target)

@@ -1,0 +1,26 @@
+"""A Plan, compiled and loaded as a variant that the native dispatcher can call."""
+
+from typing import Any
+
+from indexfuse.backends.cpu import _native, target
+from indexfuse.backends.cpu.entry import SYMBOLS, emit
+from indexfuse.ir.plan import Plan
+from indexfuse.ir.signature import Make, Output, Signature
+
+
+def build_variant(plan: Plan, signature: Signature, owner: Any) -> _native.Variant:
+    """The dispatcher hands `owner` back when a call fails."""
+    emitted = emit(plan, signature.words, target.host())
+    library = target.load(target.object_code(emitted.source, target.host()), SYMBOLS)
+    frame = emitted.frame
+
+    def in_words(output: Output) -> Output:
+        if output.make in (Make.CONSTANT, Make.FOUND, Make.CALL, Make.VIEW):
+            return output._replace(first_number=frame.first_number + output.first_number)
+        return output._replace(
+            source=frame.word(plan.results[output.source]), first_number=frame.descriptions[output.source]
+        )
+
+    words = (frame.buffers.start, frame.buffers.stop, frame.length)
+    outputs = tuple(map(in_words, signature.outputs))
+    return _native.Variant(signature.lookups, outputs, words, library["applies"], library["run"], owner, library)

@@ -1,0 +1,88 @@
+"""Loops for `reduce`. The order of a sum depends only on its sizes, so results repeat for any thread count."""
+
+from contextlib import ExitStack
+
+from indexfuse.backends.cpu.arithmetic import operate
+from indexfuse.backends.cpu.assembler import Value, Variable, constant
+from indexfuse.backends.cpu.values import Tile, Values
+from indexfuse.ir import build
+from indexfuse.ir.expr import Expr, extent
+
+_RUN = 16  # float additions in a row before the rounding error is put aside; NumPy's pairwise sum has the same
+_WIDE_RUN = 32  # where each lane is a sum of its own, which NumPy adds up in one long run
+
+
+class _Total:
+    """Combines partial results. A float sum also keeps the errors of doing so, and adds them at the end."""
+
+    def __init__(self, values: Values, expr: Expr, identity: Value) -> None:
+        self._function, self._op, self._dtype = values.function, expr.value, expr.dtype
+        self._value = Variable(values.function, identity)
+        is_float_sum = expr.value == "add" and expr.dtype.kind == "f"
+        self.error = Variable(values.function, identity) if is_float_sum else None
+
+    def combine(self, a: Value, b: Value) -> Value:
+        return operate(self._function, self._op, self._dtype, a, b)
+
+    def include(self, part: Value) -> None:
+        binary, old = self._function.binary, self._value.get()
+        new = self.combine(old, part)
+        self._value.set(new)
+        if self.error:
+            taken = binary("fsub", new, old)
+            lost = binary("fadd", binary("fsub", old, binary("fsub", new, taken)), binary("fsub", part, taken))
+            self.error.set(binary("fadd", self.error.get(), lost))
+
+    def result(self) -> Value:
+        value = self._value.get()
+        if self.error is None:
+            return value
+        error = self.error.get()  # NaN once the sum is infinite
+        usable = self._function.binary("fcmp ord", error, error)
+        return self._function.select(usable, self._function.binary("fadd", value, error), value)
+
+
+def reduce(widths: dict[Expr, int], values: Values, expr: Expr) -> Value:
+    """One that differs from lane to lane runs in those lanes. Any other has `widths[expr]` lanes of its own."""
+    function, (*outer, last) = values.function, expr.args[2:]
+    across = values.tile.touches(expr)
+    total = _Total(values, expr, values.spread(build.identity(expr.value, expr.dtype), values.tile.span(expr)))
+    has_points = build.all_of(*[build.less(0, extent(loop)) for loop in expr.args[2:]])
+    with function.when(values.of(has_points)), ExitStack() as loops:
+        if not across:
+            values.bind(Tile, Tile())
+        for loop in outer:
+            values.bind(loop, loops.enter_context(function.loop(constant(0), values.of(extent(loop)))))
+        start, stop = constant(0), values.of(extent(last))
+        for width in (1,) if across or expr not in widths else (widths[expr], 1):
+            end = function.binary("and", stop, constant(-width))
+            _accumulate(values, expr, total, start, end, None if across else width)
+            start = end
+    return total.result()
+
+
+def _accumulate(values: Values, expr: Expr, total: _Total, start: Value, stop: Value, width: int | None) -> None:
+    function, (body, where, *_, last) = values.function, expr.args
+    identity = build.identity(expr.value, expr.dtype)
+    span = (width, 1) if width else values.tile.span(expr)
+    run = (width * _RUN if width else _WIDE_RUN) if total.error else 1 << 62
+    with function.range(start, stop, run) as first:
+        part = Variable(function, values.spread(identity, span))
+        end = function.intrinsic("smin", function.binary("add", first, constant(run)), stop)
+        with function.loop(first, end, width or 1) as position:
+            if width:
+                values.bind_row(last, position, width)
+            else:
+                values.bind(last, position)
+            with values.where(where, body) as mask:
+                value = values.spread(body, span)
+                if mask:
+                    value = function.select(values.spread(where, span), value, values.spread(identity, span))
+                part.set(total.combine(part.get(), value))
+        value = part.get()
+        while width and value.lanes > 1:
+            lanes = list(range(value.lanes))
+            value = total.combine(
+                *[function.shuffle(value, lanes[k:][: value.lanes // 2]) for k in (0, value.lanes // 2)]
+            )
+        total.include(value)

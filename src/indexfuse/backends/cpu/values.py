@@ -1,0 +1,232 @@
+"""Exprs as LLVM values. An Expr is a vector if it depends on a variable that has lanes, and else a scalar."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from indexfuse.backends.cpu import memory
+from indexfuse.backends.cpu.arithmetic import cast, element_type, operate
+from indexfuse.backends.cpu.assembler import Function, Value, constant, constants
+from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.cpu.memory import Place
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import BOOL
+from indexfuse.ir.expr import Expr, Exprs, extent, intern, needs_valid_position, operations_in
+from indexfuse.ir.kernel import Buffer
+from indexfuse.ir.polynomial import Terms, bounds, from_terms, terms
+
+FRAME, FAILURE = Value("%frame", "ptr"), Value("%failure", "ptr")
+
+Span = tuple[int, int]  # a value's lanes: rows, times columns
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The points that one vector covers."""
+
+    row: Expr | None = None
+    rows: int = 1
+    column: Expr | None = None
+    mask: Expr | None = None  # holds for the lanes that take part
+
+    def span(self, *exprs: Expr) -> Span:
+        rows = self.rows if any(self.row in expr.variables for expr in exprs) else 1
+        varies = self.column and any(self.column in expr.variables for expr in exprs)
+        return rows, extent(self.column).value if self.column and varies else 1
+
+    def touches(self, expr: Expr) -> bool:
+        return self.row in expr.variables or self.column in expr.variables
+
+
+def first_of(row: Expr) -> Expr:
+    """A scalar variable for the first of the row's lanes."""
+    return intern("var", row.dtype, row.args, f"first_{row.value}")
+
+
+@dataclass(frozen=True)
+class _Offset:
+    uniform: Exprs  # added together
+    per_row: int
+    per_column: int
+    varying: Expr | None
+    scale: int
+
+
+class Values:
+    def __init__(self, function: Function, frame: Frame, reduce: "Callable[[Values, Expr], Value]") -> None:
+        self.function, self._frame, self._reduce = function, frame, reduce
+        self.written: Buffer | None = None  # loads of it stay where they are
+        self.ahead: dict[Expr, Expr] = {}  # for a load, an offset to prefetch
+        self.bind(Tile, Tile())
+
+    def bind(self, key: object, value: object) -> None:
+        self.function.scopes[-1].known[key] = value
+
+    def _lookup(self, key: object) -> object:
+        return next((scope.known[key] for scope in reversed(self.function.scopes) if key in scope.known), None)
+
+    @property
+    def tile(self) -> Tile:
+        tile = self._lookup(Tile)
+        assert isinstance(tile, Tile)
+        return tile
+
+    def bind_row(self, row: Expr, first: Value, rows: int) -> None:
+        function = self.function
+        self.bind(Tile, replace(self.tile, row=row, rows=rows))
+        self.bind(first_of(row), first)
+        self.bind(row, function.binary("add", function.shuffle(first, [0] * rows), constants(range(rows))))
+
+    def bind_column(self, column: Expr) -> None:
+        self.bind(Tile, replace(self.tile, column=column))
+        self.bind(column, constants(range(extent(column).value))._replace(level=self.function.depth))
+
+    @contextmanager
+    def where(self, condition: Expr, *evaluated: Expr) -> Iterator[Value | None]:
+        """Goes on for the points where the condition holds. Gives the mask, unless all lanes agree."""
+        if condition is build.TRUE:
+            yield None
+            return
+        holds = self.of(condition)
+        branches = holds.lanes == 1 or any(needs_valid_position(e) or "reduce" in operations_in(e) for e in evaluated)
+        with self.function.when(self.function.any(holds)) if branches else self.function.scope():
+            if holds.lanes > 1:
+                self.bind(Tile, replace(self.tile, mask=condition))
+            yield holds if holds.lanes > 1 else None
+
+    def spread(self, expr: Expr, span: Span) -> Value:
+        """Its value in every lane of the span."""
+        return self._widen(self.of(expr), self.tile.span(expr), span)
+
+    def _widen(self, value: Value, own: Span, span: Span) -> Value:
+        lanes = [row % own[0] * own[1] + column % own[1] for row in range(span[0]) for column in range(span[1])]
+        return self.function.shuffle(value, lanes)
+
+    def of(self, root: Expr) -> Value:
+        stack = [root]
+        while stack:
+            expr = stack[-1]
+            if self._lookup(expr) is None:
+                pending = [operand for operand in self._operands(expr) if self._lookup(operand) is None]
+                if pending:
+                    stack += reversed(pending)
+                    continue
+                value = self._compute(expr)
+                # It is remembered only while its variables keep their meaning.
+                self.function.scopes[max(value.level, self._level(expr))].known[expr] = value
+            stack.pop()
+        found = self._lookup(root)
+        assert isinstance(found, Value)
+        return found
+
+    def _level(self, expr: Expr) -> int:
+        scopes = self.function.scopes
+        return next((k for k in reversed(range(len(scopes))) if any(v in scopes[k].known for v in expr.variables)), 0)
+
+    def _operands(self, expr: Expr) -> Exprs:
+        if expr.op == "load":
+            offset = self._split(expr.args[0])
+            return (*offset.uniform, offset.varying) if offset.varying else offset.uniform
+        assert expr.op != "var", "a variable is used outside its loop"
+        return () if expr.op == "reduce" else expr.args
+
+    def _compute(self, expr: Expr) -> Value:
+        function, op = self.function, expr.op
+        if op == "const":
+            number = np.array(expr.value, expr.dtype.numpy).view(np.int16).item() if expr.dtype.is_half else expr.value
+            return constant(number, element_type(expr.dtype))
+        if op in ("param", "size"):
+            word = self.word(expr, "i8" if expr.dtype is BOOL else element_type(expr.dtype))
+            return function.binary("icmp ne", word, constant(0, "i8")) if expr.dtype is BOOL else word
+        if op == "load":
+            self.prefetch(expr)
+            return memory.load(function, self.place(expr), hoist=expr.value is not self.written)
+        if op in ("reduce", "index", "require"):
+            operands = [self.of(operand).level for operand in self._operands(expr)]
+            with function.at(max(function.guard_level, self._level(expr), *operands)):
+                return self._reduce(self, expr) if op == "reduce" else self._checked(expr)
+        span = self.tile.span(expr)
+        args = [self.spread(arg, span) for arg in expr.args]
+        if op == "select":
+            return function.select(*args)
+        if op == "cast":
+            return cast(function, args[0], expr.args[0].dtype, expr.dtype)
+        if op == "bitcast":
+            return function.convert("bitcast", args[0], element_type(expr.dtype))
+        if op == "clamp":
+            last = function.binary("sub", args[1], constant(1, "i64", args[1].lanes))
+            clamped = function.intrinsic("umin", self._wrapped(expr, *args), last)
+            return clamped._replace(level=max(clamped.level, function.guard_level))
+        if len(args) <= 2:
+            return operate(function, op, expr.args[0].dtype, *args)
+        # The terms that change least are combined first, so that their sum leaves the inner loops.
+        return reduce(lambda a, b: operate(function, op, expr.dtype, a, b), sorted(args, key=lambda arg: arg.level))
+
+    def word(self, item: Buffer | Expr, element: str) -> Value:
+        pointer = self.function.address(FRAME, constant(self._frame.word(item)), "i64")
+        return self.function.pure(f"load {element}, {pointer}", element, 1)
+
+    def _wrapped(self, expr: Expr, value: Value, size: Value) -> Value:
+        if bounds(expr.args[0])[0] >= 0 or (expr.op == "index" and not expr.value.wraps):
+            return value
+        function = self.function
+        is_negative = function.binary("icmp slt", value, constant(0, "i64", value.lanes))
+        return function.select(is_negative, function.binary("add", value, size), value)
+
+    def _checked(self, expr: Expr) -> Value:
+        """Leaves the kernel if a lane that takes part fails."""
+        function, span, mask = self.function, self.tile.span(expr), self.tile.mask
+        args = [self.spread(arg, span) for arg in expr.args]
+        if expr.op == "index":
+            result = self._wrapped(expr, *args)
+            fails = function.binary("icmp uge", result, args[1])
+        else:
+            result, fails = args[0], operate(function, "invert", BOOL, args[0])
+        if mask is not None and fails.lanes > 1:
+            result = function.select(fails, constant(0, result.element, result.lanes), result)
+            both = self.tile.span(expr, mask)
+            fails = function.binary("and", self._widen(fails, span, both), self.spread(mask, both))
+            span = both
+        with function.when(function.any(fails), rare=True):
+            first = function.bits(fails)._replace(level=function.depth)
+            lane = function.intrinsic("cttz", first, constant(1, "i1")) if fails.lanes > 1 else constant(0)
+            details = [function.lane(self.spread(arg, span), lane) for arg in expr.args[-2:]]
+            for position, word in enumerate((constant(expr.value.number), *details)):
+                function.store(word, function.address(FAILURE, constant(position), "i64"))
+            function.exit(constant(1, "i32"))
+        return result._replace(level=function.depth)  # so that no load by it is moved above the check
+
+    def _split(self, offset: Expr) -> _Offset:
+        tile = self.tile
+        uniform: Terms = {}
+        varying: Terms = {}
+        for atoms, factor in terms(offset).items():
+            if atoms not in ((tile.row,), (tile.column,)):
+                (varying if any(tile.span(atom) != (1, 1) for atom in atoms) else uniform)[atoms] = factor
+        per_row, per_column = (terms(offset).get((v,), 0) if v else 0 for v in (tile.row, tile.column))
+        if tile.row and per_row:
+            uniform[(first_of(tile.row),)] = per_row
+        scale = math.gcd(8, *varying.values())
+        scaled = from_terms({atoms: factor // scale for atoms, factor in varying.items()})
+        parts = tuple(from_terms({atoms: factor}) for atoms, factor in uniform.items())
+        return _Offset(parts, per_row, per_column, scaled if varying else None, scale)
+
+    def place(self, load: Expr, span: Span | None = None, at: Expr | None = None) -> Place:
+        """Where the lanes of a load lie; or those of its buffer at another offset."""
+        offset, (rows, columns) = self._split(at or load.args[0]), span or self.tile.span(load)
+        base = self.word(load.value, "ptr")
+        for part in sorted(map(self.of, offset.uniform), key=lambda value: value.level):
+            base = self.function.address(base, part)
+        offsets = [
+            row * offset.per_row + column * offset.per_column for row in range(rows) for column in range(columns)
+        ]
+        varying = offset.varying and self.spread(offset.varying, (rows, columns))
+        return Place(load.value, base, offsets, varying, offset.scale)
+
+    def prefetch(self, load: Expr, *, to_write: bool = False) -> None:
+        if load in self.ahead and self.tile.span(load) != (1, 1):
+            memory.prefetch(self.function, self.place(load, at=self.ahead[load]), to_write=to_write)

@@ -1,0 +1,310 @@
+"""Constructors of Exprs. This is the one simplifier: every Expr is built, and rebuilt, through here."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce as fold
+from typing import Any
+
+from indexfuse.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INDEX, INT64, DType
+from indexfuse.ir.expr import Expr, Exprs, Site, extent, intern, walk
+from indexfuse.ir.operations import OPERATIONS, compute
+from indexfuse.ir.polynomial import (
+    Terms,
+    add_all,
+    bounds,
+    from_terms,
+    multiply_all,
+    plus,
+    provably_nonnegative,
+    terms,
+    without,
+)
+
+Operand = Expr | int | float  # a Python number takes the type of the Expr beside it
+
+
+def const(value: int | float, dtype: DType = INDEX) -> Expr:
+    """`value` must be representable in `dtype`."""
+    convert = float if dtype.kind == "f" else bool if dtype is BOOL else int
+    return intern("const", dtype, value=convert(value))
+
+
+ZERO, ONE = const(0), const(1)
+FALSE, TRUE = const(False, BOOL), const(True, BOOL)
+
+
+def _typed(operands: Sequence[Operand]) -> Exprs:
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Expr)), INDEX)
+    return tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """One of `ir.operations.OPERATIONS`."""
+    args = _typed(operands)
+    dtype = args[0].dtype
+    result = BOOL if OPERATIONS[op].compares else dtype
+    simpler = _simplify_index(op, args) if dtype is INDEX else _simplify_logic(op, args) if dtype is BOOL else None
+    if simpler is not None:
+        return simpler
+    if OPERATIONS[op].exact and all(arg.op == "const" for arg in args):
+        return const(compute(op, result, [arg.value for arg in args], [dtype] * len(args)), result)
+    return intern(op, result, args)
+
+
+def _binary(op: str) -> Callable[[Operand, Operand], Expr]:
+    return lambda a, b: apply(op, a, b)
+
+
+add, subtract, multiply = _binary("add"), _binary("subtract"), _binary("multiply")
+minimum, maximum, quot, rem = _binary("minimum"), _binary("maximum"), _binary("quot"), _binary("rem")
+less, less_equal, equal = _binary("less"), _binary("less_equal"), _binary("equal")
+
+
+def invert(a: Expr) -> Expr:
+    return apply("invert", a)
+
+
+def not_equal(a: Operand, b: Operand) -> Expr:
+    return invert(equal(a, b))
+
+
+def all_of(*conditions: Expr) -> Expr:
+    return fold(_binary("bitwise_and"), conditions, TRUE)
+
+
+def any_of(*conditions: Expr) -> Expr:
+    return fold(_binary("bitwise_or"), conditions, FALSE)
+
+
+def between(value: Expr, low: Operand, high: Operand) -> Expr:
+    return all_of(less_equal(low, value), less_equal(value, high))
+
+
+def ceil_quot(a: Operand, b: Operand) -> Expr:
+    return quot(add(a, subtract(b, 1)), b)
+
+
+def _at_most(a: Expr, b: Expr, margin: int = 0) -> bool:
+    return provably_nonnegative(from_terms(plus(plus(terms(b), terms(a), -1), {(): -margin})))
+
+
+def _simplify_index(op: str, args: Exprs) -> Expr | None:
+    if op == "add":
+        return add_all(args)
+    if op == "multiply":
+        return multiply_all(args)
+    if op == "negative":
+        return subtract(ZERO, args[0])
+    if op == "absolute":
+        return maximum(args[0], subtract(ZERO, args[0]))
+    a, b = args
+    if op == "subtract":
+        return from_terms(plus(terms(a), terms(b), -1))
+    if op in ("quot", "rem"):
+        return _divide(op, a, b)
+    if op == "equal":
+        return TRUE if a is b else FALSE if _at_most(a, b, 1) or _at_most(b, a, 1) else None
+    if op in ("less", "less_equal"):
+        strict = int(op == "less")
+        return TRUE if _at_most(a, b, strict) else FALSE if _at_most(b, a, 1 - strict) else None
+    for small, large in ((a, b), (b, a)):
+        if _at_most(small, large):
+            return small if op == "minimum" else large
+    return None
+
+
+def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
+    """`(i * m + j) // m` is `i`, and its remainder is `j`, given that 0 <= j < m."""
+    if b is ZERO:
+        return ZERO
+    if len(terms(b)) != 1:
+        return None
+    [(divisor, scale)] = terms(b).items()
+    whole: Terms = {}
+    left: Terms = {}
+    for atoms, factor in terms(a).items():
+        rest = without(atoms, divisor)
+        if rest is None or factor % scale:
+            left[atoms] = factor
+        else:
+            whole[rest] = factor // scale
+    remainder = from_terms(left)
+    if not provably_nonnegative(remainder):
+        return None
+    if remainder is ZERO and divisor and not a.variables:
+        return None  # between sizes the divisor may be 0; under a loop it is not
+    if remainder is ZERO or _at_most(remainder, b, 1):
+        return from_terms(whole) if op == "quot" else remainder
+    return None
+
+
+def _simplify_logic(op: str, args: Exprs) -> Expr | None:
+    if op == "invert":
+        return args[0].args[0] if args[0].op == "invert" else None
+    if op in ("bitwise_and", "bitwise_or"):
+        neutral = TRUE if op == "bitwise_and" else FALSE
+        for a, b in (args, args[::-1]):
+            if a is neutral or a is b:
+                return b
+            if a.op == "const":
+                return a
+    return None
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    a, b = _typed((if_true, if_false))
+    if condition.op == "const" or a is b:
+        return a if condition is TRUE else b
+    return intern("select", a.dtype, (condition, a, b))
+
+
+def cast(a: Expr, dtype: DType) -> Expr:
+    """Not to bool, and a half float only from or to a wider float. `convert` takes any two types.
+
+    NaN, or a float that the integer type cannot hold, gives some repeatable value.
+    """
+    if a.op == "cast" and a.dtype is INT64 and a.args[0].dtype is INDEX:
+        a = a.args[0]
+    if a.dtype is dtype:
+        return a
+    if a.op == "const":
+        return const(compute("cast", dtype, [a.value], [a.dtype]), dtype)
+    return intern("cast", dtype, (a,))
+
+
+def convert(value: Expr, dtype: DType) -> Expr:
+    """As `astype`."""
+    if value.dtype is dtype:
+        return value
+    if value.dtype.is_half or (dtype.is_half and value.dtype.kind != "f"):
+        value = cast(value, FLOAT64 if dtype is BFLOAT16 and value.dtype.bits > 16 else FLOAT32)
+    return not_equal(value, 0) if dtype is BOOL else cast(value, dtype)
+
+
+def bitcast(a: Expr, dtype: DType) -> Expr:
+    if a.op == "bitcast":
+        a = a.args[0]
+    return a if a.dtype is dtype else intern("bitcast", dtype, (a,))
+
+
+def variable(label: Any, size: Expr) -> Expr:
+    """A loop variable. Over one element it is the constant 0."""
+    return ZERO if size is ONE else intern("var", INDEX, (size,), label)
+
+
+def axes(shape: Exprs) -> Exprs:
+    """The variables by which a node of this shape names its own coordinates."""
+    return tuple([variable(position, size) for position, size in enumerate(shape)])
+
+
+def loops_of(variables: Iterable[Expr]) -> Exprs:
+    return tuple([expr for expr in variables if expr.op == "var"])
+
+
+def volume(variables: Iterable[Expr]) -> Expr:
+    return multiply_all(map(extent, variables))
+
+
+def wrap_negative(value: Expr, size: Expr) -> Expr:
+    return select(less(value, 0), add(value, size), value)
+
+
+def index(value: Expr, size: Expr, site: Site) -> Expr:
+    if bounds(value)[0] >= 0 and _at_most(value, size, 1):
+        return value
+    return intern("index", INDEX, (value, size), site)
+
+
+def clamp(value: Expr, size: Expr) -> Expr:
+    return intern("clamp", INDEX, (value, size))
+
+
+def require(condition: Expr, details: Exprs, site: Site) -> Expr:
+    return TRUE if condition is TRUE else intern("require", BOOL, (condition, *details, ZERO, ZERO)[:3], site)
+
+
+def identity(op: str, dtype: DType) -> Expr:
+    """What a reduction by `op` gives for no elements."""
+    if op in ("minimum", "maximum"):
+        low, high = (float("-inf"), float("inf")) if dtype.kind == "f" else (dtype.low, dtype.high)
+        return const(high if op == "minimum" else low, dtype)
+    return const(op in ("multiply", "bitwise_and"), dtype)
+
+
+def reduce(op: str, body: Expr, over: Iterable[Expr], where: Expr = TRUE) -> Expr:
+    variables = loops_of(over)
+    if variables:
+        return intern("reduce", body.dtype, (body, where, *variables), op)
+    start = identity(op, body.dtype)
+    return select(where, apply(op, start, body), start)
+
+
+def ravel(coords: Exprs, shape: Exprs) -> Expr:
+    flat = ZERO
+    for coord, size in zip(coords, shape, strict=True):
+        flat = add(multiply(flat, size), coord)
+    return flat
+
+
+def unravel(flat: Expr, shape: Exprs) -> Exprs:
+    coords = []
+    for size in shape[:0:-1]:
+        coords.append(rem(flat, size))
+        flat = quot(flat, size)
+    return (flat, *reversed(coords)) if shape else ()
+
+
+def rebuild(expr: Expr, args: Exprs) -> Expr:
+    """`expr` with other operands, simplified again."""
+    op = expr.op
+    if args == expr.args:
+        return expr
+    if op in OPERATIONS:
+        return apply(op, *args)
+    if op == "select":
+        return select(*args)
+    if op in ("cast", "bitcast"):
+        return (cast if op == "cast" else bitcast)(args[0], expr.dtype)
+    if op == "var":
+        return variable(expr.value, args[0])
+    if op == "index":
+        return index(args[0], args[1], expr.value)
+    if op == "require":
+        return require(args[0], args[1:], expr.value)
+    if op == "reduce":
+        return reduce(expr.value, args[0], args[2:], args[1])
+    return intern(op, expr.dtype, args, expr.value)
+
+
+def rewriter(rule: Callable[[Expr], Expr], given: Mapping[Expr, Expr] | None = None) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to every subexpression, operands first, and remembers the results."""
+    done = dict(given or {})
+
+    def rewrite(root: Expr) -> Expr:
+        for expr in walk([root], lambda e: e not in done):
+            done[expr] = rule(rebuild(expr, tuple([done[arg] for arg in expr.args])))
+        return done[root]
+
+    return rewrite
+
+
+def substituter(replacements: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
+    """A function that makes all the replacements at once."""
+    changes = {old: new for old, new in replacements.items() if old is not new and old.op != "const"}
+    return rewriter(lambda expr: expr, changes) if changes else lambda expr: expr
+
+
+def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return substituter(replacements)(expr)
+
+
+def at_coords(shape: Exprs, coords: Exprs) -> Callable[[Expr], Expr]:
+    """A function that evaluates an Expr of `axes(shape)` at `coords`."""
+    return substituter(dict(zip(axes(shape), coords, strict=True)))
+
+
+def evaluate(root: Expr, values: dict[Expr, Any]) -> Any:
+    """The Python value of an Expr of params. `values` holds theirs, and gains every result."""
+    for expr in walk([root], lambda e: e not in values):
+        operands, types = [values[arg] for arg in expr.args], [arg.dtype for arg in expr.args]
+        values[expr] = expr.value if expr.op == "const" else compute(expr.op, expr.dtype, operands, types)
+    return values[root]

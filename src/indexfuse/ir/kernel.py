@@ -1,0 +1,99 @@
+"""Kernels: one loop nest that computes one value per point. Loads and stores keep logical coordinates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from indexfuse.ir.build import TRUE, add, apply, ceil_quot, const, convert, loops_of, minimum, multiply, subtract
+from indexfuse.ir.dtypes import DType
+from indexfuse.ir.expr import Expr, Exprs, find, intern
+from indexfuse.ir.polynomial import add_all
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that holds an array."""
+
+    number: int  # of the param that holds an argument's address; else counts the plan's own buffers
+    dtype: DType
+    shape: Exprs
+    strides: Exprs  # in bytes
+    is_argument: bool = False
+    swapped: bool = False  # stored in the other byte order
+
+    def load(self, coords: Exprs) -> Expr:
+        return intern("load", self.dtype, coords, self)
+
+    def offset(self, coords: Exprs) -> Expr:
+        return add_all(multiply(coord, stride) for coord, stride in zip(coords, self.strides, strict=True))
+
+
+def dense_strides(shape: Exprs, itemsize: int, order: tuple[int, ...] | None = None) -> Exprs:
+    """Strides with no gaps. `order` lists the axes from slowest to fastest, and is C order by default."""
+    strides, step = {}, const(itemsize)
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, multiply(step, shape[axis])
+    return tuple([strides[axis] for axis in range(len(shape))])
+
+
+@dataclass(frozen=True)
+class Counter:
+    """`variable` counts the points of `loop` that pass the kernel's `where`, from `start`.
+
+    A point that would reach `stop` is skipped: a mask that another thread changes cannot overrun its count.
+    """
+
+    variable: Expr
+    loop: Expr
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """For each point of `loops` at which `where` holds, evaluate `value` and store it at the load `target`.
+
+    Points that differ only in `ordered` loops must take effect in order; all others are independent.
+    Nothing at all is evaluated if a loop is empty.
+    """
+
+    loops: Exprs
+    value: Expr
+    target: Expr | None = None  # without one, the kernel is run for the checks in `value`
+    op: str | None = None  # stores op(old, value), computed in the value's type
+    where: Expr = TRUE
+    ordered: frozenset[Expr] = frozenset()
+    counter: Counter | None = None
+
+    def exprs(self) -> Exprs:
+        """All that it evaluates. The target's coordinates are among them; the target is not."""
+        counted = (self.counter.start, self.counter.stop) if self.counter else ()
+        return (*self.loops, self.where, *counted, *(self.target.args if self.target else ()), self.value)
+
+    def loads(self) -> list[Expr]:
+        return find(self.exprs(), "load")
+
+    def combined(self, old: Expr) -> Expr:
+        """What is stored over `old`."""
+        if self.op is None:
+            return self.value
+        return convert(apply(self.op, convert(old, self.value.dtype), self.value), old.dtype)
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Kernel":
+        counter = self.counter
+        return replace(
+            self,
+            loops=loops_of(map(rewrite, self.loops)),
+            value=rewrite(self.value),
+            target=self.target and rewrite(self.target),
+            where=rewrite(self.where),
+            ordered=frozenset(loops_of(map(rewrite, self.ordered))),
+            counter=counter and Counter(*map(rewrite, (counter.variable, counter.loop, counter.start, counter.stop))),
+        )
+
+
+def blocked(label: str, size: Expr, block: Expr) -> tuple[Expr, Expr, Expr]:
+    """`size` cut into blocks: a variable over the blocks, one within a block, and the position that they name."""
+    outer = intern("var", size.dtype, (ceil_quot(size, block),), f"{label}_block")
+    start = multiply(outer, block)
+    inner = intern("var", size.dtype, (minimum(subtract(size, start), block),), label)
+    return outer, inner, add(start, inner)

@@ -1,0 +1,228 @@
+"""Decides which nodes are computed by a kernel of their own. All others are substituted into their readers.
+
+Nodes are visited last to first, so every use of a node is known when its turn comes. A use is a read at some
+coordinates, in the loop variables of some kernel. In
+
+    y = np.exp(x); return y * y + y
+
+the three reads of `y` are one use, so `y` is fused although it is costly and has several readers.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from itertools import count
+
+from indexfuse.ir import build
+from indexfuse.ir.build import FALSE, ONE, TRUE, ZERO, axes, loops_of
+from indexfuse.ir.expr import Expr, Exprs, extent, find, walk
+from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter, Size, Table
+from indexfuse.ir.kernel import Kernel
+from indexfuse.ir.polynomial import multiply_all
+from indexfuse.schedule.lineage import CHEAP, Lineage
+
+
+class Role(Enum):
+    COMPUTE = auto()  # all of the node, or a Scatter's writes
+    START = auto()  # a Scatter's base
+    COUNT = auto()  # a Nonzero's size
+    CHECK = auto()
+
+
+@dataclass(eq=False)
+class Job:
+    """A kernel whose loads and target are still reads of nodes."""
+
+    node: Node
+    role: Role
+    kernel: Kernel
+    # For a check: reads of it, in other jobs, that probably evaluate it everywhere.
+    covers: "list[tuple[Job, Expr]]" = field(default_factory=list)
+    # If the outermost loop runs over the true positions of a mask: that read, and the mask's value there.
+    selection: tuple[Expr, Expr] | None = None
+    expansions: dict[Expr, Expr] = field(default_factory=dict)
+    does_checks: bool = False  # so it runs even if nothing reads its value
+
+    @cached_property
+    def expanded(self) -> Kernel:
+        return self.kernel.rewritten(self.expand)
+
+    @cached_property
+    def only_if(self) -> Expr:
+        """When the job has to run. A check that others cover does only if each of those has an empty loop."""
+        condition = TRUE
+        for job, read in self.covers:
+            evaluated = list(walk(job.expanded.exprs()))
+            sizes = [extent(expr) for expr in evaluated if expr.op == "var" and expr not in read.args]
+            known = all(size.value.number < self.node.number for size in find(sizes, "size"))
+            if known and job.expand(read) in evaluated:
+                job.does_checks = True
+                condition = build.all_of(condition, build.any_of(*[build.equal(size, 0) for size in sizes]))
+        return condition
+
+    def expand(self, expr: Expr) -> Expr:
+        """Replaces fused reads by what they stand for, at any depth."""
+        done: dict[Expr, Expr] = {}
+        stack = [expr]
+        while stack:
+            top = stack[-1]
+            parts = (self.expansions[top],) if top in self.expansions else top.args
+            pending = [part for part in parts if part not in done]
+            if pending:
+                stack.extend(pending)
+            else:
+                operands = tuple([done[part] for part in parts])
+                done[stack.pop()] = operands[0] if top in self.expansions else build.rebuild(top, operands)
+        return done[expr]
+
+
+@dataclass(frozen=True)
+class _Use:
+    job: Job
+    read: Expr
+    scope: Exprs = field(compare=False)  # the loops around it, outermost first
+
+    def enclosing(self) -> Exprs:
+        """The loops that remain around it once it is hoisted."""
+        depth = max((k + 1 for k, loop in enumerate(self.scope) if loop in self.read.variables), default=0)
+        # Nothing is hoisted out of a reduction or a mask, which may be empty.
+        in_reduction = len(self.scope) > len(self.job.kernel.loops)
+        return self.scope[: max(depth, 1, in_reduction * (len(self.scope) - 1))]
+
+    def repeats_elements(self) -> bool:
+        indirect = any(not isinstance(read.value, Nonzero) for read in find(self.read.args, "read"))
+        return indirect or not self.read.variables.issuperset(self.enclosing())
+
+
+def fuse(graph: Graph, lineage: Lineage, *, separate_checks: bool = False) -> list[Job]:
+    """In program order. With `separate_checks` every check is a kernel, so the first to fail is NumPy's."""
+    return [job for job in reversed(_Fusion(graph, lineage, separate_checks).jobs) if job.only_if is not FALSE]
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, lineage: Lineage, separate_checks: bool) -> None:
+        self.jobs: list[Job] = []
+        self._lineage, self._separate_checks = lineage, separate_checks
+        self._uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+        self._labels = count()
+        kept = {result.node for result in graph.results}.union(*lineage.chains.values())
+        checks = set(graph.checks)
+        for node in reversed(graph.nodes):
+            if isinstance(node, Map) and node in checks:
+                self._check(node)
+            if isinstance(node, Nonzero):
+                self._nonzero(node)
+            elif isinstance(node, Map | Reduce) and node not in kept and self._is_fused(node):
+                for use in list(self._uses[node]):
+                    self._substitute(node, use)
+            elif not isinstance(node, Input | Table):
+                self._compute(node)
+
+    def _start(self, job: Job) -> None:
+        self.jobs.append(job)
+        self._note_uses(job, job.kernel.exprs(), job.kernel.loops)
+
+    def _note_uses(self, job: Job, exprs: Exprs, scope: Exprs) -> None:
+        for reduction in exprs:
+            if reduction.op == "reduce":
+                scope += reduction.args[2:]
+        for read in find(exprs, "read"):
+            self._uses[read.value][_Use(job, read, scope)] = None
+
+    def _is_fused(self, node: Node) -> bool:
+        uses = list(self._uses[node])
+        if any(self._lineage.is_overwritten_before(node, use.job.node) for use in uses):
+            return False
+        if isinstance(node, Reduce) and 0 in node.reduced:
+            return not uses  # the outermost axis may be the only long one, so it is cut up among threads
+        if self._lineage.cost[node] <= CHEAP or (isinstance(node, Map) and node.body.op == "index"):
+            return True
+        # A stand-in check rarely runs, so it does not justify a temporary unless it would grow large.
+        regular = [use for use in uses if not use.job.covers]
+        repeated = len({use.job for use in uses}) < len(uses)
+        return len(regular) <= 1 and not repeated and not any(use.repeats_elements() for use in regular)
+
+    def _value(self, node: Map | Reduce, coords: Exprs) -> Expr:
+        if isinstance(node, Map):
+            return build.at_coords(node.shape, coords)(node.body)
+        given = iter(coords)
+        point = [
+            build.variable(f"r{next(self._labels)}", size) if axis in node.reduced else next(given)
+            for axis, size in enumerate(node.over)
+        ]
+        body = build.at_coords(node.over, tuple(point))(node.body)
+        return build.reduce(node.op, body, [point[axis] for axis in node.reduced])
+
+    def _substitute(self, node: Map | Reduce, use: _Use) -> None:
+        value = use.job.expansions[use.read] = self._value(node, use.read.args)
+        self._note_uses(use.job, (value,), use.enclosing())
+
+    def _compute(self, node: Node) -> None:
+        point = axes(node.shape)
+        if isinstance(node, Scatter):
+            domain = axes(node.over)
+            ordered = frozenset(loops_of(domain[axis] for axis in node.colliding))
+            writes = Kernel(loops_of(domain), node.body, node.read(node.coords), node.op, ordered=ordered)
+            self._start(Job(node, Role.COMPUTE, writes))
+            self._start(Job(node, Role.START, Kernel(loops_of(point), node.base.read(point), node.read(point))))
+        else:
+            assert isinstance(node, Map | Reduce | Size)
+            value = node.body if isinstance(node, Size) else self._value(node, point)
+            self._start(Job(node, Role.COMPUTE, Kernel(loops_of(point), value, node.read(point))))
+
+    def _check(self, node: Map) -> None:
+        """A check needs no kernel if one that runs before the commit point evaluates it everywhere anyway."""
+        covers = [
+            (use.job, use.read)
+            for use in (() if self._separate_checks else self._uses[node])
+            if use.job.role is Role.COMPUTE
+            and use.job.node not in self._lineage.late
+            and len(set(loops_of(use.read.args))) == len(loops_of(use.read.args))
+            and all(map(_spans, use.read.args, node.shape))
+        ]
+        # Along an axis that the check does not depend on, it matters only that the axis is not empty.
+        loops = [
+            loop if loop in node.body.variables else build.variable(loop.value, build.minimum(extent(loop), 1))
+            for loop in loops_of(axes(node.shape))
+        ]
+        self._start(Job(node, Role.CHECK, Kernel(loops_of(loops), node.body), covers))
+
+    def _nonzero(self, node: Nonzero) -> None:
+        """A kernel that runs over a mask's true positions can instead run over the mask, and skip the false ones."""
+        reads: dict[Job, list[Expr]] = defaultdict(list)
+        for use in self._uses[node]:
+            reads[use.job].append(use.read)
+        for job, (read, *others) in reads.items():
+            if not others and not self._lineage.is_overwritten_before(node, job.node) and _can_select(job, read):
+                self._select(job, read, node)
+            else:
+                self._list_positions(node)
+        flat = build.variable(0, multiply_all(node.over))
+        mask = build.at_coords(node.over, build.unravel(flat, node.over))(node.body)
+        self._start(Job(node, Role.COUNT, Kernel(loops_of([flat]), mask)))
+
+    def _select(self, job: Job, read: Expr, node: Nonzero) -> None:
+        mask = build.at_coords(node.over, build.unravel(read, node.over))(node.body)
+        job.selection = read, mask
+        self._note_uses(job, (mask,), read.args)
+
+    def _list_positions(self, node: Nonzero) -> None:
+        if not self.jobs or self.jobs[-1].node is not node:
+            read = node.read(axes((node.size,)))
+            self.jobs.append(Job(node, Role.COMPUTE, Kernel(read.args, read, read)))
+            self._select(self.jobs[-1], read, node)
+
+
+def _spans(coord: Expr, size: Expr) -> bool:
+    return extent(coord) is size if coord.op == "var" else coord is ZERO and size is ONE
+
+
+def _can_select(job: Job, read: Expr) -> bool:
+    [position] = read.args
+    if job.selection or job.role is Role.COUNT or position.op != "var" or extent(position) is not read.value.size:
+        return False
+    if job.kernel.value.op == "reduce" and job.kernel.value.args[2] is position:
+        # Unlike a loop, a reduction cannot count as it goes.
+        return position not in build.substitute(job.expand(job.kernel.value.args[0]), {read: ZERO}).variables
+    return job.kernel.loops[:1] == (position,)

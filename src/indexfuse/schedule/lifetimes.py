@@ -1,0 +1,59 @@
+"""Allocates each buffer just before its first use, and frees it after its last."""
+
+from dataclasses import replace
+
+from indexfuse.ir import build
+from indexfuse.ir.expr import Expr
+from indexfuse.ir.kernel import Buffer
+from indexfuse.ir.plan import Allocate, Commit, Free, Launch, Step, buffers_of
+
+
+def with_allocations(steps: list[Step], results: tuple[Buffer, ...]) -> tuple[Step, ...]:
+    commit = next((place for place, step in enumerate(steps) if isinstance(step, Commit)), len(steps))
+    steps = _share_late_temporaries(steps, commit, results)
+    first, last = _lifetimes(steps)
+    before: list[list[Step]] = [[] for _ in steps]
+    after: list[list[Step]] = [[] for _ in steps]
+    for buffer, place in first.items():
+        before[min(place, commit)].append(Allocate(buffer))  # running out of memory must leave arguments unwritten
+        if buffer not in results:
+            after[last[buffer]].append(Free(buffer))
+    return tuple(part for place, step in enumerate(steps) for part in (*before[place], step, *after[place]))
+
+
+def _lifetimes(steps: list[Step]) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for place, step in enumerate(steps):
+        for buffer in buffers_of(step):
+            if not buffer.is_argument:
+                first.setdefault(buffer, place)
+                last[buffer] = place
+    return first, last
+
+
+def _share_late_temporaries(steps: list[Step], commit: int, results: tuple[Buffer, ...]) -> list[Step]:
+    """Those first used after the commit point are all allocated before it, so like ones take turns in one buffer."""
+    first, last = _lifetimes(steps)
+    shared: dict[Buffer, Buffer] = {}
+    busy_until: dict[Buffer, int] = {}
+    for buffer, place in first.items():
+        if place > commit and buffer not in results:
+            like = (buffer.dtype, buffer.shape, buffer.strides)
+            idle = (
+                other
+                for other, end in busy_until.items()
+                if end < place and (other.dtype, other.shape, other.strides) == like
+            )
+            shared[buffer] = next(idle, buffer)
+            busy_until[shared[buffer]] = last[buffer]
+
+    def share(expr: Expr) -> Expr:
+        return shared[expr.value].load(expr.args) if expr.op == "load" and expr.value in shared else expr
+
+    if len(busy_until) == len(shared):
+        return steps
+    rewrite = build.rewriter(share)
+    return [
+        replace(step, kernel=step.kernel.rewritten(rewrite)) if isinstance(step, Launch) else step for step in steps
+    ]

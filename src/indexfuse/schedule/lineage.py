@@ -1,0 +1,52 @@
+"""What the scheduler needs to know about each node before it decides anything."""
+
+from indexfuse.ir.build import axes
+from indexfuse.ir.expr import Expr, find, walk
+from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter
+from indexfuse.ir.operations import OPERATIONS
+
+CHEAP = 16  # the most work for one element that is repeated to save a temporary
+
+
+class Lineage:
+    def __init__(self, graph: Graph) -> None:
+        # For each written argument, the values that could live in its memory, oldest first.
+        self.chains: dict[Input, list[Node]] = {argument: _chain(last) for argument, last in graph.writes}
+        # The first node that would rather take over a value's memory than copy it.
+        self.overwriter: dict[Node, Node] = {argument: chain[0] for argument, chain in self.chains.items()}
+        # Nodes that run after the commit point if arguments are written in place.
+        self.late: set[Node] = {node for chain in self.chains.values() for node in chain}
+        self.cost: dict[Node, int] = {}
+        for node in graph.nodes:
+            if isinstance(node, Scatter) and isinstance(node.base, Input | Scatter):
+                self.overwriter.setdefault(node.base, node)
+            if not self.late.isdisjoint(node.operands()):
+                self.late.add(node)
+            self.cost[node] = self._cost(node)
+
+    def _cost(self, node: Node) -> int:
+        """The work for one element if it is fused into a reader."""
+        if isinstance(node, Map):
+            return min(sum(self._own_cost(expr, node) for expr in walk([node.body])), CHEAP + 1)
+        return CHEAP + 1 if isinstance(node, Reduce | Nonzero) else 1
+
+    def _own_cost(self, expr: Expr, node: Node) -> int:
+        if expr.op == "read":
+            cost = self.cost[expr.value]
+            # A costly operand that is read out of step gets a buffer of its own.
+            return (
+                cost if cost <= CHEAP or (expr.args == axes(node.shape) and isinstance(expr.value, Map | Reduce)) else 1
+            )
+        return OPERATIONS[expr.op].cost if expr.op in OPERATIONS and expr.variables else 0
+
+    def is_overwritten_before(self, node: Node, reader: Node) -> bool:
+        """Whether something that `node` reads would be gone by the time `reader` runs."""
+        overwriters = [self.overwriter.get(read.value) for read in find(node.exprs(), "read")]
+        return any(later and node.number < later.number < reader.number for later in overwriters)
+
+
+def _chain(last: Node) -> list[Node]:
+    chain = [last]
+    while isinstance(chain[-1], Scatter) and not isinstance(chain[-1].base, Input):
+        chain.append(chain[-1].base)
+    return chain[::-1]

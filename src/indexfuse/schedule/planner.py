@@ -1,0 +1,185 @@
+"""Orders the kernels around the commit point, gives each value a buffer, and puts writes back in place."""
+
+from dataclasses import replace
+
+from indexfuse.ir import build
+from indexfuse.ir.build import axes, loops_of
+from indexfuse.ir.dtypes import INDEX, DType
+from indexfuse.ir.expr import Expr, Exprs, find
+from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter, Size, Sized, Table
+from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
+from indexfuse.ir.plan import Commit, Fill, Launch, Plan, PrefixSum, ReadSize, Step
+from indexfuse.ir.polynomial import multiply_all, split_by
+from indexfuse.schedule import masks
+from indexfuse.schedule.fusion import Job, Role, fuse
+from indexfuse.schedule.lifetimes import with_allocations
+from indexfuse.schedule.lineage import Lineage
+from indexfuse.schedule.splitting import split_reduction, stage_operands
+
+
+def plan(graph: Graph, *, separate_checks: bool = False) -> Plan:
+    lineage = Lineage(graph)
+    return _Planner(graph, lineage, fuse(graph, lineage, separate_checks=separate_checks)).plan()
+
+
+class _Planner:
+    def __init__(self, graph: Graph, lineage: Lineage, jobs: list[Job]) -> None:
+        self._graph, self._lineage = graph, lineage
+        self._results = {result.node: result for result in graph.results}
+        self._buffers: dict[Node, Buffer] = {node: node.buffer for node in graph.nodes if isinstance(node, Input)}
+        self._buffer_count = 0
+        self._steps: list[Step] = []
+        self._offsets = {
+            job.node: self._new_buffer(INDEX, masks.offsets_shape(build.volume(job.kernel.loops)))
+            for job in jobs
+            if job.role is Role.COUNT
+        }
+        self._kernels = {job: self._fused_kernel(job) for job in jobs}
+
+        sizes = [
+            expr.value for expr in find((*graph.numbers, *(s for node in self._results for s in node.shape)), "size")
+        ]
+        needed = {(node, Role.COMPUTE) for node in (*self._results, *(last for _, last in graph.writes))}
+        needed.update((job.node, job.role) for job in jobs if job.does_checks)
+        jobs = self._closure(jobs, needed | set(map(_size_job, sizes)))
+        # Whatever can fail, or gives a size to allocate, comes before the commit point even if it follows a write.
+        early = set(self._closure(jobs, {_size_job(job.node) for job in jobs if isinstance(job.node, Sized)}))
+        self._late = [job for job in jobs if job.node in lineage.late and job not in early]
+        self._early = [job for job in jobs if job.node not in lineage.late or job in early]
+        self._place = {job: place for place, job in enumerate(self._early + self._late)}
+        self._last_read = {read.value: self._place[job] for job in self._place for read in self._reads(job)}
+
+    def _fused_kernel(self, job: Job) -> Kernel:
+        kernel = job.expanded
+        if job.selection:
+            position, mask = job.selection
+            target = kernel.target
+            if isinstance(job.node, Nonzero) and target:  # it stores the very position that is being replaced
+                kernel = replace(kernel, target=self._buffer_for(job.node, kernel).load(target.args))
+            kernel = masks.predicate(kernel, position, job.expand(mask), self._offsets[position.value])
+        return kernel
+
+    def _reads(self, job: Job) -> list[Expr]:
+        return find(self._kernels[job].exprs(), "read")
+
+    def _closure(self, jobs: list[Job], needed: set[tuple[Node, Role]]) -> list[Job]:
+        """The checks, the jobs named, and all that those depend on."""
+        kept = []
+        for job in reversed(jobs):
+            if job.role is Role.CHECK or (job.node, Role.COMPUTE if job.role is Role.START else job.role) in needed:
+                kept.append(job)
+                kernel = self._kernels[job]
+                counted = [kernel.counter.variable] if kernel.counter else []
+                exprs = (job.only_if, *kernel.exprs(), *counted, *(job.node.shape if kernel.target else ()))
+                needed.update((read.value, Role.COMPUTE) for read in self._reads(job))
+                needed.update(_size_job(size.value) for size in find(exprs, "size"))
+        return kept[::-1]
+
+    def plan(self) -> Plan:
+        copied = [(argument, last) for argument, last in self._graph.writes if not self._write_in_place(argument)]
+        for node in self._graph.nodes:
+            if isinstance(node, Table) and (node in self._last_read or node in self._results):
+                self._buffers[node] = self._new_buffer(node.dtype, node.shape)
+                self._steps.append(Fill(self._buffers[node], node.elements))
+        for job in self._early:
+            self._run(job, can_fail=True)
+        if self._graph.writes:
+            self._steps.append(Commit())
+        for job in self._late:
+            self._run(job, can_fail=False)
+        for argument, last in copied:
+            point = axes(last.shape)
+            copy = Kernel(loops_of(point), self._buffers[last].load(point), argument.buffer.load(point))
+            self._steps.append(Launch(copy))
+        results = tuple(self._buffers[node] for node in self._results)
+        return Plan(self._graph.guards, with_allocations(self._steps, results), results, self._graph.numbers)
+
+    def _is_dead_after(self, node: Node, job: Job) -> bool:
+        return node not in self._results and self._last_read.get(node, -1) <= self._place[job]
+
+    def _write_in_place(self, argument: Input) -> bool:
+        """Gives the argument's memory to its later values, unless an earlier one is still needed."""
+        chain = self._lineage.chains[argument]
+        jobs = [job for job in self._late if job.node in chain and job.role is Role.COMPUTE]
+        if len(jobs) < len(chain) or not all(map(self._is_dead_after, (argument, *chain), jobs)):
+            return False
+        self._buffers.update(dict.fromkeys(chain, argument.buffer))
+        return True
+
+    def _new_buffer(self, dtype: DType, shape: Exprs, order: tuple[int, ...] | None = None) -> Buffer:
+        self._buffer_count += 1
+        return Buffer(self._buffer_count - 1, dtype, shape, dense_strides(shape, dtype.itemsize, order))
+
+    def _buffer_for(self, node: Node, kernel: Kernel) -> Buffer:
+        if node not in self._buffers:
+            result = self._results.get(node)
+            shape = (node.size,) if isinstance(node, Nonzero) else node.shape
+            order = _memory_order(kernel, shape) if isinstance(node, Map) and not (result and result.c_order) else None
+            buffer = self._new_buffer(node.dtype, shape, order)
+            self._buffers[node] = replace(buffer, swapped=bool(result and result.swapped))
+        return self._buffers[node]
+
+    def _to_memory(self, expr: Expr, can_fail: bool) -> Expr:
+        if expr.op == "index" and not can_fail:
+            return build.clamp(*expr.args)
+        if expr.op != "read" or expr.value not in self._buffers:
+            return expr
+        node, load = expr.value, self._buffers[expr.value].load(expr.args)
+        # If another thread changes a mask during the call, a stored coordinate can be left unwritten.
+        if isinstance(node, Nonzero):
+            return build.clamp(load, multiply_all(node.over))
+        return build.clamp(load, node.body.args[1]) if isinstance(node, Map) and node.body.op == "index" else load
+
+    def _run(self, job: Job, can_fail: bool) -> None:
+        node, fused = job.node, self._kernels[job]
+        if job.role is Role.START and self._takes_over_base(job):
+            return
+        to_memory = build.rewriter(lambda expr: self._to_memory(expr, can_fail))
+        kernel = replace(fused, target=None).rewritten(to_memory)
+        if fused.target:
+            coords = tuple(map(to_memory, fused.target.args))
+            kernel = replace(kernel, target=self._buffer_for(node, kernel).load(coords))
+        if job.role is Role.COUNT:
+            assert isinstance(node, Nonzero)
+            offsets = self._offsets[node]
+            total = offsets.load((build.subtract(offsets.shape[0], 1),))
+            self._steps += [Launch(masks.count_blocks(kernel, offsets)), PrefixSum(offsets), ReadSize(node.size, total)]
+            return
+        splits = isinstance(node, Reduce) and 0 in node.reduced
+        kernels = (split_reduction if splits else stage_operands)(kernel, self._new_buffer)
+        self._steps += [Launch(part, job.only_if) for part in kernels]
+        if isinstance(node, Size):
+            self._steps.append(ReadSize(node.size, self._buffers[node].load(())))
+
+    def _takes_over_base(self, start: Job) -> bool:
+        node = start.node
+        assert isinstance(node, Scatter)
+        if node in self._buffers:
+            return True  # it is written in place
+        base = self._buffers.get(node.base)
+        writes = next(job for job in self._place if job.node is node and job.role is Role.COMPUTE)
+        if base is None or base.is_argument or not self._is_dead_after(node.base, writes):
+            return False
+        result = self._results.get(node)
+        if result and result.c_order and base.strides != dense_strides(base.shape, base.dtype.itemsize):
+            return False
+        self._buffers[node] = base
+        return True
+
+
+def _size_job(node: Node) -> tuple[Node, Role]:
+    return node, Role.COUNT if isinstance(node, Nonzero) else Role.COMPUTE
+
+
+def _memory_order(kernel: Kernel, shape: Exprs) -> tuple[int, ...] | None:
+    """If every full-size operand runs fastest along one axis, so does the result. Else it has C order."""
+    point = axes(shape)
+    loads = [load for load in kernel.loads() if load.variables == set(loops_of(point))]
+    for axis, loop in enumerate(point[:-1]):
+        unit_steps = [
+            split_by(load.value.offset(load.args), loop)[0] is build.const(load.dtype.itemsize) for load in loads
+        ]
+        if loads and all(unit_steps):
+            others = [k for k in range(len(shape)) if k != axis]
+            return (*(others if axis else others[::-1]), axis)
+    return None

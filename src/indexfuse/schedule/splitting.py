@@ -1,0 +1,72 @@
+"""Kernels that become two, with a temporary between them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from indexfuse.ir import build
+from indexfuse.ir.build import TRUE
+from indexfuse.ir.dtypes import DType
+from indexfuse.ir.expr import Expr, Exprs, extent, find
+from indexfuse.ir.kernel import Buffer, Kernel, blocked
+
+NewBuffer = Callable[[DType, Exprs], Buffer]
+
+_CHUNK_ELEMENTS = 16384
+_MIN_CHUNK_ROWS = 64  # where each chunk gives a row of partial results
+
+
+def split_reduction(kernel: Kernel, new_buffer: NewBuffer) -> list[Kernel]:
+    """Reduces chunks of the outermost axis, then their results. Chunks depend on sizes alone, so results repeat."""
+    reduction = kernel.value
+    if reduction.op != "reduce" or kernel.where is not TRUE:
+        return [kernel]
+    body, where, outermost, *others = reduction.args
+    row = build.maximum(build.volume((*kernel.loops, *others)), 1)
+    rows = build.maximum(build.quot(_CHUNK_ELEMENTS, row), _MIN_CHUNK_ROWS if kernel.loops else 1)
+    if build.less_equal(extent(outermost), rows) is TRUE:
+        return [kernel]
+    chunk, within, position = blocked("c", extent(outermost), rows)
+    in_chunk = build.substituter({outermost: position})
+    loops = (chunk, *kernel.loops)
+    partial = new_buffer(reduction.dtype, tuple(map(extent, loops)))
+    first = build.reduce(reduction.value, in_chunk(body), (within, *others), in_chunk(where))
+    each = build.variable("chunk", extent(chunk))
+    second = build.reduce(reduction.value, partial.load((each, *kernel.loops)), [each])
+    return [Kernel(loops, first, partial.load(loops)), replace(kernel, value=second)]
+
+
+def stage_operands(kernel: Kernel, new_buffer: NewBuffer) -> list[Kernel]:
+    """Makes a kernel that reads its own target act as if it had read everything first.
+
+    The one safe read is of the element being written, where no other point writes it. Any operand with
+    another read of the target is computed beforehand.
+    """
+    target = kernel.target
+    if target is None or not kernel.loops:
+        return [kernel]
+
+    def is_unsafe(operand: Expr) -> bool:
+        loads = [load for load in find([operand], "load") if load.value is target.value]
+        return any(load is not target or kernel.ordered for load in loads)
+
+    stages = []
+
+    def staged(operand: Expr, where: Expr) -> Expr:
+        if not is_unsafe(operand):
+            return operand
+        counter = kernel.counter if where is not TRUE else None
+        needed = operand.variables | where.variables | (set(kernel.loops[:2]) if counter else set())
+        # A loop that is left out could be empty, and then nothing may be evaluated.
+        loops = tuple(v if v in needed else build.variable(v.value, build.minimum(extent(v), 1)) for v in kernel.loops)
+        point = tuple(v for v in kernel.loops if v in needed)
+        shape = tuple(build.substitute(extent(v), dict.fromkeys(point, build.ZERO)) for v in point)
+        load = new_buffer(operand.dtype, shape).load(point)
+        stages.append(Kernel(build.loops_of(loops), operand, load, where=where, counter=counter))
+        return load
+
+    where = staged(kernel.where, TRUE)
+    coords = []
+    for coord, size in zip(target.args, target.value.shape, strict=True):
+        coords.append(build.clamp(staged(coord, where), size) if is_unsafe(coord) else coord)
+    value = staged(kernel.value, where)
+    return [*stages, replace(kernel, value=value, target=target.value.load(tuple(coords)), where=where)]

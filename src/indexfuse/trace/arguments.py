@@ -1,0 +1,79 @@
+"""Arrays and NumPy scalars of a call, as params. The layout of an array is a guard."""
+
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import BY_NAME, INT64
+from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.graph import Input
+from indexfuse.ir.kernel import Buffer, dense_strides
+from indexfuse.trace.array import TracedArray, fresh_array
+from indexfuse.trace.recording import current
+from indexfuse.trace.storage import Storage, View
+
+ARRAY_TYPES = (np.ndarray, np.memmap)
+SHORT_AXIS = 16
+
+_C_CONTIGUOUS, _F_CONTIGUOUS, _WRITEABLE = 0x1, 0x2, 0x400  # NumPy's flags
+
+
+def is_array(value: Any) -> bool:
+    return type(value) in ARRAY_TYPES and value.dtype.name in BY_NAME
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, np.generic) and value.dtype.name in BY_NAME and type(value) is value.dtype.type
+
+
+def memory_of(array: Any) -> tuple[Any, ...]:
+    """Equal for two arrays that are one in all but identity."""
+    return (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+
+
+def trace_scalar(value: Any, name: str) -> TracedArray:
+    return fresh_array((), current().param(name, value.item(), BY_NAME[value.dtype.name]), value.dtype, scalar=True)
+
+
+def trace_array(array: Any, name: str, twin: TracedArray | None, specialise: bool) -> TracedArray:
+    """`twin` is an earlier argument with the same memory. With `specialise`, short axes become constants."""
+    recording = current()
+    address = recording.param(name, None)
+    flags = recording.param(f"{name}.flags", array.flags.num, INT64)
+    sizes = [recording.param(f"{name}.shape[{k}]", size, is_size=True) for k, size in enumerate(array.shape)]
+    strides = tuple(recording.param(f"{name}.strides[{k}]", stride) for k, stride in enumerate(array.strides))
+    writeable = _has(flags, _WRITEABLE)
+    if twin is not None:
+        return TracedArray(View.of(twin.window.storage, writeable), array.dtype)
+    for axis, size in enumerate(array.shape):
+        if specialise and axis and 0 < size <= SHORT_AXIS:
+            sizes[axis] = build.const(recording.concrete(sizes[axis]))
+    shape, dtype = tuple(sizes), BY_NAME[array.dtype.name]
+    layout = _layout(flags, shape, strides, dtype.itemsize)
+    buffer = Buffer(address.value.number, dtype, shape, layout, is_argument=True, swapped=not array.dtype.isnative)
+    return TracedArray(View.of(Storage(recording.add(Input, dtype, shape, buffer)), writeable), array.dtype)
+
+
+def _has(flags: Expr, flag: int) -> Expr:
+    return build.not_equal(build.apply("bitwise_and", flags, flag), 0)
+
+
+def _layout(flags: Expr, shape: Exprs, strides: Exprs, itemsize: int) -> Exprs:
+    """The strides that the kernels assume: C order, Fortran order, one axis without gaps, or nothing."""
+    recording = current()
+    if not shape or recording.assume(_has(flags, _C_CONTIGUOUS)):
+        return dense_strides(shape, itemsize)
+    # A slower layout must not attract later calls that a faster one fits, but a size of 0 or 1 must not recompile.
+    degenerate = build.any_of(*[build.less_equal(size, 1) for size in shape if size.op != "const"])
+    recording.decide(build.any_of(build.invert(_has(flags, _C_CONTIGUOUS)), degenerate))
+    if recording.assume(_has(flags, _F_CONTIGUOUS)):
+        return dense_strides(shape, itemsize, tuple(reversed(range(len(shape)))))
+    empty = build.any_of(*[build.equal(size, 0) for size in shape])
+    for axis in reversed(range(len(shape))):
+        is_unit = build.equal(strides[axis], itemsize)
+        if recording.example(build.all_of(is_unit, build.less(1, shape[axis]))):
+            recording.decide(build.any_of(is_unit, build.equal(shape[axis], 1), empty))
+            return (*strides[:axis], build.const(itemsize), *strides[axis + 1 :])
+    recording.decide(build.any_of(build.not_equal(strides[-1], itemsize), build.equal(shape[-1], 1), degenerate))
+    return strides

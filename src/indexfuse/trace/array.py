@@ -1,0 +1,193 @@
+"""The array that the user's code sees. Its operators and methods all go through the registry."""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import convert
+from indexfuse.ir.dtypes import BOOL, BY_NAME, FLOAT64, DType
+from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.graph import Map
+from indexfuse.ir.polynomial import multiply_all
+from indexfuse.trace.broadcasting import broadcast_coords, describe_shape
+from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, number, to_int
+from indexfuse.trace.protocols import IMPLEMENTATIONS, Traced, call
+from indexfuse.trace.recording import current, refuse
+from indexfuse.trace.storage import Storage, View
+
+NumpyDType = np.dtype[Any]
+
+
+def scalar_type(dtype: NumpyDType) -> DType:
+    if dtype.name not in BY_NAME:
+        refuse(f"The dtype {dtype} is not supported", "Use a bool, integer or real floating dtype of up to 64 bits")
+    return BY_NAME[dtype.name]
+
+
+class TracedArray(Traced):
+    """Stands for an ndarray or, if `is_scalar`, a NumPy scalar."""
+
+    __slots__ = ("dtype", "is_scalar", "window")
+    window: View
+    dtype: NumpyDType
+    is_scalar: bool
+
+    def __init__(self, window: View, dtype: NumpyDType, is_scalar: bool = False) -> None:
+        dtype = dtype.newbyteorder("=") if is_scalar and not dtype.isnative else dtype
+        for name, value in (("window", window), ("dtype", dtype), ("is_scalar", is_scalar)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def sizes(self) -> Exprs:
+        return self.window.shape
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(number, self.sizes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def size(self) -> Any:
+        return number(multiply_all(self.sizes))
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return call(np.transpose, self)
+
+    @property
+    def mT(self) -> Any:  # noqa: N802
+        return call(np.matrix_transpose, self)
+
+    def element(self, shape: Exprs | None = None, *, checked: bool = False) -> Expr:
+        """Its value at each point of `shape`, to which it is broadcast."""
+        coords = build.axes(self.sizes) if shape is None else broadcast_coords(self.sizes, shape, checked=checked)
+        return self.window.read(coords)
+
+    def only_element(self, error: type[Exception] = ValueError) -> Expr:
+        message = "an array of {0} elements cannot be used as one Python value"
+        current().ensure(build.equal(multiply_all(self.sizes), 1), error, message, multiply_all(self.sizes))
+        return self.window.read((build.ZERO,) * self.ndim)
+
+    def scalar_value(self) -> Expr:
+        if self.ndim:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        return self.element()
+
+    def item(self) -> Any:
+        value = self.only_element()
+        if value.dtype.is_integer:
+            return to_int(value)
+        return number(value if value.dtype is BOOL else convert(value, FLOAT64))
+
+    def ensure_writeable(self) -> None:
+        if self.is_scalar:
+            raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+        current().ensure(self.window.writeable(), ValueError, "assignment destination is read-only")
+
+    def python_type(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    def concrete(self) -> Any:
+        return self.dtype.type(current().concrete(self.scalar_value()))
+
+    def __bool__(self) -> bool:
+        return current().decide(convert(self.only_element(), BOOL))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self.concrete())
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.concrete())
+
+    def length(self) -> Any:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return number(self.sizes[0])
+
+    def __len__(self) -> int:
+        return operator.index(self.length())
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(call(np.any, self == value))
+
+    def __getitem__(self, key: Any) -> Any:
+        return call("__getitem__", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call("__setitem__", self, key, value)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array of shape {describe_shape(self.sizes)}>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.python_type(), name):
+            raise AttributeError(f"'numpy.{self.python_type().__name__}' object has no attribute '{name}'")
+        original = name if name in IMPLEMENTATIONS else getattr(np, name, None)
+        if original not in IMPLEMENTATIONS:
+            call(name)
+        return partial(call, original, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse(f"Setting an array's .{name} is not supported", "Use reshape or astype, or assign to x[...]")
+
+    def __divmod__(self, other: Any) -> Any:
+        return call(np.floor_divide, self, other), call(np.remainder, self, other)
+
+
+def fresh_array(
+    shape: Exprs, body: Expr, dtype: NumpyDType, *, c_order: bool = True, scalar: bool = False
+) -> TracedArray:
+    """A new array with `body` at each coordinate. With `scalar`, a 0-d one is a NumPy scalar."""
+    node = current().share(Map, body.dtype, shape, body)
+    return TracedArray(View.of(Storage(node, c_order)), dtype, scalar and not shape)
+
+
+def _operator(ufunc: np.ufunc, form: str) -> Callable[..., Any]:
+    def method(self: TracedArray, *others: Any) -> Any:
+        if form == "r":
+            return call(ufunc, *others, self)
+        function = ufunc
+        if ufunc is np.power and not self.is_scalar and self.dtype.kind == "b" and _is_two(others[0]):
+            function, others = np.square, ()  # NumPy's `**` does this, and the two promote bool differently
+        in_place = {"out": self} if form == "i" and not self.is_scalar else {}
+        return call(function, self, *others, **in_place)
+
+    return method
+
+
+def _is_two(value: Any) -> bool:
+    return (value.python_type() if isinstance(value, Traced) else type(value)) is int and bool(value == 2)
+
+
+_UNARY_OPERATORS = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+
+for _name, _ufunc in (COMPARISON_OPERATORS | _UNARY_OPERATORS).items():
+    setattr(TracedArray, f"__{_name}__", _operator(_ufunc, ""))
+for _name, _ufunc in {**ARITHMETIC_OPERATORS, "matmul": np.matmul}.items():
+    for _form in ("", "r", "i"):
+        setattr(TracedArray, f"__{_form}{_name}__", _operator(_ufunc, _form))

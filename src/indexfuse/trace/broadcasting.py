@@ -1,0 +1,70 @@
+"""NumPy's broadcasting on symbolic sizes. Sizes that depend on array contents are broadcast in the call."""
+
+from indexfuse.ir import build
+from indexfuse.ir.build import ONE, ZERO, equal
+from indexfuse.ir.expr import Expr, Exprs, known_before_running
+from indexfuse.trace.recording import current
+
+
+def describe_shape(shape: Exprs) -> str:
+    sizes = [str(current().example(size)) if known_before_running(size) else "?" for size in shape]
+    return f"({','.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
+def _ensure(fits: Expr, error: type[Exception], message: str, a: Expr, b: Expr) -> None:
+    # At run time the sizes of the example are stale, so the message gives only the two that clash.
+    if not known_before_running(fits):
+        message = "shapes could not be broadcast together: an axis of size {0} met one of size {1}"
+    current().ensure(fits, error, message, a, b)
+
+
+def broadcast_shapes(*shapes: Exprs, error: type[Exception] = ValueError) -> Exprs:
+    recording = current()
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*[(ONE,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
+        a = ONE
+        for b in sizes:
+            if a is ONE or b is ONE or a is b:
+                a = b if a is ONE else a
+            elif recording.assume(equal(a, b)):
+                a = b if b.op == "const" else a
+            elif recording.assume(equal(a, 1)):
+                a = b
+            elif not recording.assume(equal(b, 1)):
+                what = "indexing arrays" if error is IndexError else "operands"
+                message = f"{what} could not be broadcast together with shapes {' '.join(map(describe_shape, shapes))}"
+                _ensure(build.any_of(equal(a, b), equal(a, 1), equal(b, 1)), error, message, a, b)
+                a = build.select(equal(a, 1), b, a)
+        result.append(a)
+    return tuple(result)
+
+
+def broadcast_coords(shape: Exprs, target: Exprs, *, checked: bool = False) -> Exprs:
+    """The coordinates in an array of `shape` that each point of `target` reads.
+
+    `checked` says that `target` came from `broadcast_shapes`.
+    """
+    recording = current()
+
+    def message() -> str:
+        return f"could not broadcast input array from shape {describe_shape(shape)} into shape {describe_shape(target)}"
+
+    extra = len(target) - len(shape)
+    if extra < 0:
+        raise ValueError(message())
+    coords = []
+    for size, wanted, coord in zip(shape, target[extra:], build.axes(target)[extra:], strict=True):
+        if size is wanted or (size is not ONE and recording.assume(equal(size, wanted))):
+            coords.append(coord)
+        elif recording.assume(equal(size, 1)):
+            coords.append(ZERO)
+        else:
+            if not checked:
+                _ensure(build.any_of(equal(size, wanted), equal(size, 1)), ValueError, message(), size, wanted)
+            coords.append(build.multiply(coord, build.select(equal(size, 1), ZERO, ONE)))
+    return tuple(coords)
+
+
+def ensure_equal(a: Expr, b: Expr, error: type[Exception], message: str) -> None:
+    current().ensure(equal(a, b), error, message, a, b)

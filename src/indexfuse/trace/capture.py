@@ -1,0 +1,196 @@
+"""Everything that the traced code can reach, replaced by a stand-in.
+
+Arguments, globals, closure cells and attributes are all found by a Lookup, which the dispatcher repeats on every
+call. That is why nothing goes stale: an array or number becomes a param, and all else is checked to be as it was.
+"""
+
+import builtins
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from indexfuse.ir.dtypes import FLOAT64
+from indexfuse.ir.signature import Expect, Fetch, Lookup
+from indexfuse.trace import arguments, standins
+from indexfuse.trace.array import TracedArray
+from indexfuse.trace.containers import FrozenDict, FrozenList, FrozenSet
+from indexfuse.trace.functions import MISSING, Inlined, rebind
+from indexfuse.trace.mirrors import Mirrors, is_namedtuple
+from indexfuse.trace.numbers import Number, is_huge
+from indexfuse.trace.recording import current, refuse
+
+MAX_LOOKUPS = 200_000
+
+_VALUES = (str, bytes, int, complex, range, frozenset, np.dtype)
+
+
+class Found(NamedTuple):
+    """An object of the call, with the number of the lookup that finds it."""
+
+    number: int
+    value: Any
+    name: str
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether equality tells all there is to know about it."""
+    if type(value) in (tuple, frozenset, set):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, float, *_VALUES) or isinstance(value, np.dtype | Enum)
+
+
+class Capture:
+    def __init__(self, specialise: bool) -> None:
+        self.lookups: list[Lookup] = []
+        self.arrays: dict[int, TracedArray] = {}  # by lookup
+        self.examples: dict[int, Any] = {}  # the real arrays
+        self.origins: dict[int, tuple[int, Any]] = {}  # id of a stand-in -> its lookup, and it, kept alive
+        self.must_not_change: list[tuple[dict[str, Any], dict[str, Any], str]] = []
+        self.mirrors = Mirrors(self)
+        self.builtins = vars(builtins) | {"__import__": self._import}
+        self._specialise = specialise
+        self._by_path: dict[tuple[Fetch, int, Any], tuple[Found, Any]] = {}
+        self._by_identity: dict[int, tuple[Found, Any]] = {}
+        self._by_memory: dict[Any, int] = {}
+
+    def find(self, fetch: Fetch, parent: Found | None, key: Any, value: Any, name: str) -> tuple[Found, Any]:
+        """Records how to find `value`, and gives its stand-in."""
+        path = (fetch, parent.number if parent else 0, id(key) if fetch is Fetch.CONSTANT else key)
+        if path not in self._by_path:
+            if len(self.lookups) >= MAX_LOOKUPS:
+                refuse(f"The call holds more than {MAX_LOOKUPS} Python objects", "Pass long lists as ndarrays")
+            found = Found(len(self.lookups), value, name)
+            self.lookups.append(Lookup(fetch, path[1], key, Expect.IDENTICAL, value, name=name))
+            self._by_path[path] = found, self._stand_in(found)
+        return self._by_path[path]
+
+    def attribute(self, owner: Found, name: str) -> Any:
+        value = getattr(owner.value, name, MISSING)
+        stand_in = self.find(Fetch.ATTRIBUTE, owner, name, value, f"{owner.name}.{name}")[1]
+        if value is MISSING:
+            raise AttributeError(f"'{type(owner.value).__name__}' object has no attribute '{name}'")
+        return stand_in
+
+    def expect(self, found: Found, expect: Expect, expected: Any = None, **details: Any) -> None:
+        self.lookups[found.number] = self.lookups[found.number]._replace(expect=expect, expected=expected, **details)
+
+    def remember(self, found: Found, stand_in: Any) -> Any:
+        """For an object whose identity the code could test: it has one stand-in, however it is reached."""
+        self.lookups[found.number] = self.lookups[found.number]._replace(distinct=True)
+        self._by_identity[id(found.value)] = found, stand_in
+        self.origins[id(stand_in)] = found.number, stand_in
+        return stand_in
+
+    def _stand_in(self, found: Found) -> Any:
+        value = found.value
+        if id(value) in self._by_identity:
+            first, stand_in = self._by_identity[id(value)]
+            self.expect(found, Expect.REPEAT, number=first.number)
+            return stand_in
+        if value is MISSING:
+            self.expect(found, Expect.MISSING)
+            return value
+        if value is None or value is Ellipsis or value is NotImplemented or isinstance(value, bool | Enum):
+            return value
+        known = standins.stand_in_for(value)
+        if known is not None:
+            return known
+        return next(wrap for applies, wrap in self._kinds() if applies(value))(found)
+
+    def _kinds(self) -> list[tuple[Callable[[Any], bool], Callable[[Found], Any]]]:
+        return [
+            (lambda v: type(v) is float or (type(v) is int and not is_huge(v)), self._number),
+            (arguments.is_array, self._array),
+            (arguments.is_scalar, self._scalar),
+            (lambda v: type(v) is not tuple and _is_plain(v), self._value),
+            (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)), self._sequence),
+            (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_plain, v)), self._dict),
+            (lambda v: type(v) is FunctionType, partial(rebind, self)),
+            (lambda v: type(v) in (slice, MethodType) or isinstance(v, partial | Inlined), self._composite),
+            (lambda v: isinstance(v, ModuleType), lambda found: self.remember(found, _Module(self, found))),
+            (lambda v: isinstance(v, type), lambda found: self.mirrors.of(found.value)),
+            (standins.is_foreign, self._foreign),
+            (lambda v: True, self._instance),
+        ]
+
+    def _number(self, found: Found) -> Number:
+        if type(found.value) is float:
+            self.expect(found, Expect.FLOAT)
+            return Number(current().param(found.name, found.value, FLOAT64))
+        self.expect(found, Expect.INT)
+        return Number(current().param(found.name, found.value))
+
+    def _scalar(self, found: Found) -> TracedArray:
+        self.expect(found, Expect.SCALAR, type(found.value))
+        return arguments.trace_scalar(found.value, found.name)
+
+    def _array(self, found: Found) -> Any:
+        array = found.value
+        first = self._by_memory.setdefault(arguments.memory_of(array), found.number)
+        twin = self.arrays.get(first)
+        same_memory = -1 if twin is None else first
+        self.expect(found, Expect.ARRAY, (type(array), array.dtype), number=array.ndim, same_memory=same_memory)
+        self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
+        self.examples[found.number] = array
+        return self.remember(found, self.arrays[found.number])
+
+    def _value(self, found: Found) -> Any:
+        is_set = type(found.value) is set
+        self.expect(found, Expect.EQUAL, found.value.copy() if is_set else found.value)
+        return FrozenSet(found.value) if is_set else found.value
+
+    def _sequence(self, found: Found) -> Any:
+        kind = type(found.value)
+        self.expect(found, Expect.SEQUENCE, kind, number=len(found.value))
+        copy = self.remember(found, FrozenList()) if kind is list else []
+        for position, item in enumerate(found.value):
+            list.append(copy, self.find(Fetch.ITEM, found, position, item, f"{found.name}[{position}]")[1])
+        return copy if kind is list else tuple.__new__(tuple if kind is tuple else self.mirrors.of(kind), copy)
+
+    def _dict(self, found: Found) -> Any:
+        self.expect(found, Expect.DICT, (type(found.value), *found.value))
+        copy = self.remember(found, FrozenDict())
+        for key, item in found.value.items():
+            dict.__setitem__(copy, key, self.find(Fetch.KEY, found, key, item, f"{found.name}[{key!r}]")[1])
+        return copy
+
+    def _composite(self, found: Found) -> Any:
+        """An object that is nothing but a few attributes."""
+        self.expect(found, Expect.TYPE, type(found.value))
+        part = partial(self.attribute, found)
+        if isinstance(found.value, slice):
+            return slice(part("start"), part("stop"), part("step"))
+        if isinstance(found.value, MethodType):
+            return MethodType(part("__func__"), part("__self__"))
+        if isinstance(found.value, partial):
+            return partial(part("func"), *part("args"), **part("keywords"))
+        return part("__wrapped__")
+
+    def _foreign(self, found: Found) -> Any:
+        self.expect(found, Expect.TYPE, type(found.value))
+        return standins.Foreign(found.value)
+
+    def _instance(self, found: Found) -> Any:
+        self.expect(found, Expect.TYPE, type(found.value))
+        return self.remember(found, self.mirrors.instance(found))
+
+    def _import(self, name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
+        package = {"__package__": scope["__package__"]} if level else None
+        module = __import__(name, package, None, names, level)
+        return self.find(Fetch.CONSTANT, None, module, module, module.__name__)[1]
+
+
+class _Module:
+    def __init__(self, capture: Capture, found: Found) -> None:
+        object.__setattr__(self, "_attribute", partial(capture.attribute, found))
+
+    def __getattr__(self, name: str) -> Any:
+        return self._attribute(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse(f"The function sets the module attribute {name}", "Return the value instead")

@@ -1,0 +1,36 @@
+"""Copies of the caller's containers. A change to one would be lost on every later call, so it is refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from indexfuse.trace.recording import refuse
+
+
+def refuse_side_effect(what: str) -> None:
+    refuse(
+        f"The function changes {what}, but its body runs only when it is traced",
+        "Return the new value, or write into an array with x[...] = value",
+    )
+
+
+def _frozen(base: type, mutators: str) -> Any:
+    def refuse_change(*args: Any, **kwargs: Any) -> None:
+        refuse_side_effect(f"a {base.__name__} of its caller")
+
+    def setitem(self: Any, key: Any, value: Any) -> None:
+        # `box[key] += v` on an array stores the same array back.
+        if (isinstance(self, dict) and key not in self) or self[key] is not value:
+            refuse_change()
+
+    methods: dict[str, Callable[..., None]] = dict.fromkeys(mutators.split(), refuse_change)
+    return type(base.__name__, (base,), methods if base is set else methods | {"__setitem__": setitem})
+
+
+FrozenList = _frozen(list, "append extend insert pop remove clear sort reverse __delitem__ __iadd__ __imul__")
+FrozenDict = _frozen(dict, "pop popitem clear update setdefault __delitem__ __ior__")
+FrozenSet = _frozen(
+    set,
+    "add discard remove pop clear update difference_update intersection_update symmetric_difference_update "
+    "__ior__ __iand__ __isub__ __ixor__",
+)
+THAWED = {FrozenList: list, FrozenDict: dict, FrozenSet: set}

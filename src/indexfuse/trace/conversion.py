@@ -1,0 +1,147 @@
+"""Python numbers, lists and NumPy values, as elements, sizes and arrays of the trace."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import convert
+from indexfuse.ir.dtypes import FLOAT64, INDEX, UINT64, DType
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, known_before_running
+from indexfuse.ir.graph import Table
+from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
+from indexfuse.trace.broadcasting import ensure_equal
+from indexfuse.trace.numbers import Number, is_number
+from indexfuse.trace.protocols import Traced
+from indexfuse.trace.recording import current, refuse
+from indexfuse.trace.storage import Access, Storage, View
+
+MAX_LITERAL_ELEMENTS = 100_000
+SEQUENCES = (list, tuple, range)
+
+
+def weak_element(value: Any, dtype: DType) -> Expr:
+    """A Python number as a `dtype`. As in NumPy, one that an integer type cannot hold is an error."""
+    if not isinstance(value, Number):
+        with np.errstate(all="ignore"):
+            return build.const(np.array(value, dtype.numpy).item(), dtype)
+    expr = value.expr
+    if dtype.kind == "f":
+        return convert(convert(expr, FLOAT64), dtype)
+    if dtype.is_integer and expr.dtype.kind != "b":
+        if expr.dtype is FLOAT64:
+            current().ensure(build.equal(expr, expr), ValueError, "cannot convert float NaN to integer")
+            whole = build.apply("trunc", expr)
+            fits = build.all_of(build.less_equal(dtype.low, whole), build.less(whole, dtype.high + 1))
+        else:
+            fits = build.between(expr, dtype.low, dtype.high)
+        current().ensure(fits, OverflowError, f"Python integer {{0}} out of bounds for {dtype}", convert(expr, INDEX))
+    return convert(expr, dtype)
+
+
+def strict_element(array: TracedArray, dtype: DType) -> Expr:
+    """NumPy stores one of its scalars in a signed array by way of a Python int, so the range is checked."""
+    value = array.element()
+    if array.is_scalar and dtype.kind == "i" and not np.can_cast(array.dtype, dtype.numpy):
+        if value.dtype is UINT64:
+            value = build.minimum(value, INDEX.high + 1)
+            current().ensure(build.less_equal(value, INDEX.high), OverflowError, "Python int too large to convert")
+        return weak_element(Number(convert(value, FLOAT64 if value.dtype.kind == "f" else INDEX)), dtype)
+    return convert(value, dtype)
+
+
+def as_array(value: Any, dtype: NumpyDType | None = None) -> TracedArray:
+    """As `np.asarray`, except that an array keeps its dtype: `dtype` is for Python numbers and lists."""
+    if isinstance(value, TracedArray):
+        return value
+    if is_number(value):
+        dtype = dtype or _natural_dtype(value)
+        return fresh_array((), weak_element(value, scalar_type(dtype)), dtype)
+    if isinstance(value, np.generic):
+        return fresh_array((), build.const(value.item(), scalar_type(value.dtype)), value.dtype, scalar=True)
+    if not isinstance(value, SEQUENCES):
+        refuse(
+            f"A value of type {type(value).__name__} cannot be used as an array",
+            "Use a NumPy array of a bool, integer or real floating dtype, a number or a list",
+        )
+    return _from_sequence(value, dtype)
+
+
+def _natural_dtype(value: Any) -> NumpyDType:
+    return np.dtype(value.python_type()) if isinstance(value, Number) else np.asarray(value).dtype
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, SEQUENCES):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value if is_number(value) else as_array(value)
+
+
+def _shape_of(value: Any) -> Exprs:
+    if not isinstance(value, SEQUENCES):
+        return value.sizes if isinstance(value, TracedArray) else ()
+    if len(value) > MAX_LITERAL_ELEMENTS:
+        refuse(f"A list of more than {MAX_LITERAL_ELEMENTS} items is used as an array", "Pass an ndarray")
+    first, *others = dict.fromkeys(map(_shape_of, value)) or [()]
+    message = "setting an array element with a sequence: the items have different shapes"
+    for other in others:
+        if len(other) != len(first):
+            raise ValueError(message)
+        for a, b in zip(first, other, strict=True):
+            ensure_equal(a, b, ValueError, message)
+    return (build.const(len(value)), *first)
+
+
+def _from_sequence(value: Any, dtype: NumpyDType | None) -> TracedArray:
+    shape = _shape_of(value)
+    leaves = list(_leaves(value))
+    if dtype is None:
+        dtypes = {_natural_dtype(leaf) if is_number(leaf) else leaf.dtype for leaf in leaves}
+        dtype = np.result_type(*dtypes) if dtypes else np.dtype(float)
+    kind = scalar_type(dtype)
+    if all(is_number(leaf) or not leaf.ndim for leaf in leaves):
+        elements = tuple(weak_element(leaf, kind) if is_number(leaf) else strict_element(leaf, kind) for leaf in leaves)
+        if all(map(known_before_running, elements)):
+            return TracedArray(View.of(Storage(current().share(Table, kind, shape, elements))), dtype)
+    stacked = fresh_array(shape, build.const(0, kind), dtype)
+    for position, item in enumerate(value):
+        part = as_array(item, dtype)
+        element = convert(part.element(), kind) if part.ndim else strict_element(part, kind)
+        stacked.window.write(Access(part.sizes, (build.const(position), *build.axes(part.sizes))), element)
+    return stacked
+
+
+def is_integer(value: Any) -> bool:
+    """Whether `operator.index` would accept it."""
+    if isinstance(value, TracedArray):
+        return not value.ndim and value.dtype.kind in "iu"
+    return value.expr.dtype is not FLOAT64 if isinstance(value, Number) else hasattr(type(value), "__index__")
+
+
+def integer_value(value: Any) -> Expr:
+    """As `operator.index`, with no guard. What 64 bits cannot hold becomes the nearest value that they can."""
+    if not isinstance(value, Traced):
+        return build.const(min(max(operator.index(value), INDEX.low), INDEX.high))
+    if not is_integer(value):
+        raise TypeError(f"'{value.python_type().__name__}' object cannot be interpreted as an integer")
+    expr = value.expr if isinstance(value, Number) else as_array(value).element()
+    return convert(build.minimum(expr, INDEX.high) if expr.dtype is UINT64 else expr, INDEX)
+
+
+def sizes_of(shape: Any) -> Exprs:
+    """A `shape` argument. Its sizes may be negative."""
+    return tuple(current().as_size(integer_value(size)) for size in ([shape] if not _is_iterable(shape) else shape))
+
+
+def _is_iterable(value: Any) -> bool:
+    return isinstance(value, SEQUENCES) or (isinstance(value, TracedArray) and value.ndim > 0)
+
+
+def valid_size(size: Expr) -> Expr:
+    current().ensure(build.less_equal(0, size), ValueError, "negative dimensions are not allowed")
+    current().ensure(build.less_equal(size, MAX_SIZE), ValueError, "array is too big")
+    return build.maximum(size, 0)

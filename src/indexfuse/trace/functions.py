@@ -1,0 +1,85 @@
+"""Copies of Python functions whose globals, cells and defaults are stand-ins."""
+
+import dis
+from itertools import pairwise
+from types import CellType, CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from indexfuse._errors import TraceError
+from indexfuse.ir.signature import Expect, Fetch
+from indexfuse.trace.location import UserGlobals, describe_line, with_line
+
+if TYPE_CHECKING:
+    from indexfuse.trace.capture import Capture, Found
+
+MISSING: Any = object()  # what a lookup finds where there is nothing
+
+_WATCHED = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "IS_OP")}
+
+
+class Inlined:
+    """A wrapper that traced code sees through: a call to it is a call to its `__wrapped__`."""
+
+
+class _Globals(UserGlobals):
+    """Finds each name when the code first asks for it."""
+
+    def __init__(self, capture: "Capture", function: "Found") -> None:
+        real = function.value.__globals__
+        super().__init__({name: real.get(name) for name in ("__name__", "__package__")}, __builtins__=capture.builtins)
+        self._capture, self._function = capture, function
+
+    def __missing__(self, name: str) -> Any:
+        function = self._function.value
+        value = function.__globals__.get(name, function.__builtins__.get(name, MISSING))
+        stand_in = self._capture.find(Fetch.GLOBAL, self._function, name, value, name)[1]
+        if stand_in is MISSING:
+            raise NameError(f"name '{name}' is not defined", name=name)
+        return stand_in
+
+
+def rebind(capture: "Capture", found: "Found") -> FunctionType:
+    """It is matched by its code, not its identity, so a lambda made anew for each call compiles once."""
+    function, code = found.value, found.value.__code__
+    _refuse_untrackable(code, frozenset(code.co_freevars))
+    capture.expect(found, Expect.CODE, code)
+    cells = tuple(CellType() for _ in code.co_freevars)
+    copy: FunctionType = capture.remember(found, FunctionType(code, _Globals(capture, found), closure=cells))
+    for position, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
+        contents = MISSING if cell == CellType() else cell.cell_contents
+        stand_in = capture.find(Fetch.CELL, found, position, contents, name)[1]
+        if stand_in is not MISSING:
+            cells[position].cell_contents = stand_in
+    if function.__defaults__:
+        copy.__defaults__ = capture.attribute(found, "__defaults__")
+    if function.__kwdefaults__:
+        copy.__kwdefaults__ = dict(capture.attribute(found, "__kwdefaults__"))
+    vars(copy).update({name: capture.attribute(found, name) for name in vars(function) if not name.startswith("__")})
+    capture.must_not_change.append((vars(copy), dict(vars(copy)), f"an attribute of the function {code.co_name}"))
+    return copy
+
+
+def _refuse_untrackable(code: CodeType, outer_names: frozenset[str]) -> None:
+    instructions = [] if _WATCHED.isdisjoint(code.co_code[::2]) else list(dis.get_instructions(code))
+    for before, instruction in pairwise(instructions):
+        name, problem = instruction.argval, ""
+        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+            instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer_names
+        ):
+            problem = f"The function sets {name}, outside itself, but its body runs only when it is traced. Return it."
+        elif instruction.opname == "IS_OP" and before.argval is not None and _reads_type(instructions, instruction):
+            problem = "`dtype.type is ...` cannot be traced. Compare with `dtype == ...` instead."
+        if problem and instruction.positions:
+            raise TraceError(with_line(problem, describe_line(code, instruction.positions.lineno or 0)))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _refuse_untrackable(constant, outer_names.intersection(constant.co_freevars))
+
+
+def _reads_type(instructions: list[dis.Instruction], test: dis.Instruction) -> bool:
+    """`x.dtype.type` is NumPy's class, while `np.float32` is a stand-in for it, so `is` would lie."""
+    line = test.positions and test.positions.lineno
+    return any(
+        (first.argval, second.argval) == ("dtype", "type") and second.positions and second.positions.lineno == line
+        for first, second in pairwise(instructions)
+    )

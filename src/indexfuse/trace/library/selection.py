@@ -1,0 +1,134 @@
+"""Reading and writing by index: `x[i]`, `x[i] = v`, `ufunc.at`, `take` and `nonzero`."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import convert
+from indexfuse.ir.dtypes import FLOAT32, INT64
+from indexfuse.ir.polynomial import multiply_all
+from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
+from indexfuse.trace.conversion import SEQUENCES, as_array, strict_element
+from indexfuse.trace.indexing import Selection, resolve, true_positions
+from indexfuse.trace.library.creation import arange, assigned_element
+from indexfuse.trace.library.elementwise import astype
+from indexfuse.trace.library.shapes import axis_index, ravel, viewed
+from indexfuse.trace.protocols import implements
+from indexfuse.trace.recording import refuse
+from indexfuse.trace.scalars import operation_for
+
+_INTP = np.dtype(np.intp)
+
+
+def gather(array: TracedArray, selection: Selection, *, c_order: bool = True, scalar: bool = False) -> TracedArray:
+    selection.check()
+    access = selection.access
+    return fresh_array(access.shape, array.window.read(access.coords), array.dtype, c_order=c_order, scalar=scalar)
+
+
+@implements("__getitem__")
+def getitem(array: TracedArray, key: Any) -> TracedArray:
+    selection = resolve(array.sizes, key)
+    if selection.is_copy or selection.is_element or array.is_scalar:
+        c_order = selection.c_order and array.window.is_c_ordered()
+        return gather(array, selection, c_order=c_order, scalar=selection.is_element)
+    return viewed(array, selection.access.shape, selection.access.coords)
+
+
+@implements("__setitem__")
+def setitem(array: TracedArray, key: Any, value: Any) -> None:
+    array.ensure_writeable()
+    selection = resolve(array.sizes, key)
+    shape, kind = selection.access.shape, scalar_type(array.dtype)
+    source = as_array(value, array.dtype)
+    if selection.is_element and source.ndim:
+        if kind.kind != "b":
+            raise ValueError("setting an array element with a sequence.")
+        element = source.only_element()
+    elif source.is_scalar and not selection.is_fancy:
+        element = strict_element(source, kind)
+    elif isinstance(value, SEQUENCES) and not selection.is_fancy and source.ndim > len(shape):
+        raise ValueError(f"setting an array element with a sequence of more than {len(shape)} dimensions")
+    elif source.ndim > 1 and selection.is_whole_mask:
+        raise TypeError(
+            f"NumPy boolean array indexing assignment requires a 0 or 1-dimensional input, not {source.ndim}"
+        )
+    else:
+        element = assigned_element(source, shape)
+    selection.check()
+    array.window.write(selection.access, convert(element, kind))
+
+
+@implements("fill")
+def _fill(array: TracedArray, value: Any) -> None:
+    if as_array(value, array.dtype).ndim:
+        raise ValueError("setting an array element with a sequence.")
+    setitem(array, Ellipsis, value)
+
+
+def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any, /) -> None:
+    if not isinstance(a, TracedArray) or a.is_scalar:
+        raise TypeError("first operand must be array")
+    a.ensure_writeable()
+    values = as_array(b)  # `at` does not take Python numbers as weak
+    selection = resolve(a.sizes, indices)
+    kind = scalar_type(ufunc.resolve_dtypes((a.dtype, values.dtype, None))[0])
+    selection.check()
+    element = convert(values.element(selection.access.shape), kind)
+    op = operation_for(ufunc.__name__, kind)
+    a.window.write(selection.access, convert(element, FLOAT32) if kind.is_half else element, op)
+
+
+for _ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum, np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+    implements((_ufunc, "at"))(partial(_at, _ufunc))
+
+
+def take_along(array: TracedArray, indices: TracedArray, axis: int, **rules: Any) -> TracedArray:
+    """`indices` in place of one axis. A 0-d one is treated as any other array is."""
+    key = (slice(None),) * axis + (indices if indices.ndim else indices[None],)
+    taken = gather(array, resolve(array.sizes, key, **rules))
+    return taken if indices.ndim else getitem(taken, (slice(None),) * axis + (0,))
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> TracedArray:
+    if mode != "raise":
+        refuse(f"np.take with mode={mode!r} is not supported", "Apply np.clip or % to the indices")
+    array = as_array(a)
+    if axis is None or not array.ndim:
+        array = ravel(array)
+    position = axis_index(0 if axis is None else axis, array.ndim)
+    index = as_array(indices, _INTP)
+    if index.dtype.kind not in "iu":
+        index = astype(index, _INTP, casting="unsafe" if index.is_scalar else "same_kind")
+    return take_along(array, index, position, checked_if=multiply_all(array.sizes[:position]))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> TracedArray:
+    array, index = ravel(arr) if axis is None else as_array(arr), as_array(indices)
+    position = 0 if axis is None else axis_index(axis, array.ndim)
+    if index.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if index.ndim != array.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    grid = [arange(size)[(..., *[None] * (array.ndim - 1 - k))] for k, size in enumerate(array.shape)]
+    return getitem(array, (*grid[:position], index, *grid[position + 1 :]))
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[TracedArray, ...]:
+    array = as_array(a)
+    if not array.ndim:
+        raise ValueError("Calling nonzero on 0d arrays is not allowed. Use np.atleast_1d(scalar).nonzero() instead.")
+    positions = true_positions(astype(array, bool, copy=False))
+    shape = (positions.size,)
+    coords = build.unravel(positions.read(build.axes(shape)), array.sizes)
+    return tuple(fresh_array(shape, convert(coord, INT64), _INTP) for coord in coords)
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> TracedArray:
+    return nonzero(ravel(a))[0]

@@ -1,0 +1,82 @@
+"""Where the user's code is, while it is being traced."""
+
+import dis
+import linecache
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+from types import CodeType, FrameType
+from typing import Any
+
+
+class UserGlobals(dict[str, Any]):
+    """The globals of a traced copy of a function. They mark its frames as the user's."""
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if isinstance(frame.f_globals, UserGlobals):
+            yield frame
+        frame = frame.f_back
+
+
+def describe_line(code: CodeType, number: int) -> str:
+    source = linecache.getline(code.co_filename, number).strip()
+    return f'File "{code.co_filename}", line {number}, in {code.co_name}' + (f"\n    {source}" if source else "")
+
+
+def user_line() -> str:
+    """Empty if one of our own functions was called directly."""
+    return next((describe_line(frame.f_code, frame.f_lineno) for frame in user_frames()), "")
+
+
+def with_line(message: str, line: str) -> str:
+    return f"{message}\n  {line}" if line else message
+
+
+def add_user_line(error: BaseException) -> None:
+    """Puts the line at fault into the message of an error that the tracer raised on the user's behalf."""
+    traceback, line, raised_by_user = error.__traceback__, "", False
+    while traceback:
+        raised_by_user = isinstance(traceback.tb_frame.f_globals, UserGlobals)
+        if raised_by_user:
+            line = describe_line(traceback.tb_frame.f_code, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    if not line or raised_by_user:
+        return
+    if len(error.args) == 1 and error.args[0] == str(error):
+        error.args = (with_line(str(error), line),)
+    if line not in str(error):
+        error.add_note(line)
+
+
+def would_be_caught(error: type[Exception]) -> bool:
+    """Whether the user's current line is inside a `try` with an `except` for this error."""
+    names = {cls.__name__ for cls in error.__mro__}
+    return any(_catches(frame, names) for frame in user_frames() if frame.f_code.co_exceptiontable)
+
+
+def _catches(frame: FrameType, names: set[str]) -> bool:
+    bytecode: Any = dis.Bytecode(frame.f_code)
+    position, visited = frame.f_lasti, set()
+    while position not in visited:
+        visited.add(position)
+        position = next((e.target for e in bytecode.exception_entries if e.start <= position < e.end), position)
+        handler = [instruction for instruction in bytecode if instruction.offset >= position]
+        if handler[0].opname == "PUSH_EXC_INFO" and _has_clause_for(handler[1:], names):
+            return True
+    return False
+
+
+def _has_clause_for(handler: list[dis.Instruction], names: set[str]) -> bool:
+    while handler[0].opname != "POP_TOP":  # which starts a bare `except`
+        loads = list(takewhile(lambda i: i.opname.startswith(("LOAD_", "BUILD_TUPLE")), handler))
+        if handler[len(loads)].opname != "CHECK_EXC_MATCH":
+            return False
+        if any(isinstance(load.argval, str) and load.argval in names for load in loads):
+            return True
+        next_clause = next(i.argval for i in handler[len(loads) :] if "JUMP" in i.opname)
+        handler = [instruction for instruction in handler if instruction.offset >= next_clause]
+    return True

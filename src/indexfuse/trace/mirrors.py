@@ -1,0 +1,97 @@
+"""Stand-ins for the user's classes and their instances.
+
+A mirror is a class with the same bases and member names as the real one. Each member is captured when it is first
+used, so methods, properties, operators and `super()` all run as traced copies.
+"""
+
+from collections import namedtuple
+from types import GetSetDescriptorType, MemberDescriptorType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from indexfuse.ir.signature import Fetch
+from indexfuse.trace.containers import refuse_side_effect
+
+if TYPE_CHECKING:
+    from indexfuse.trace.capture import Capture, Found
+
+_MACHINERY = {
+    *("__dict__", "__weakref__", "__slots__", "__class__", "__init_subclass__", "__class_getitem__", "__del__"),
+    *("__abstractmethods__", "_abc_impl", "__subclasshook__", "__set_name__", "__orig_bases__", "__classcell__"),
+}
+_TupleField = type(namedtuple("Example", "field").field)
+_COPIED = {"__module__", "__doc__", "__match_args__"}
+_COPIED_FOR_TUPLES = {"__new__", "__repr__", "_make", "_replace", "_asdict", "_fields", "_field_defaults"}
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+class Mirror(type):
+    _real: type
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        refuse_side_effect(f"the class attribute {cls.__name__}.{name}")
+
+
+class _Member:
+    def __init__(self, capture: "Capture", owner: type, name: str) -> None:
+        self._capture, self._owner, self._name = capture, owner, name
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        capture, name = self._capture, self._name
+        owner = capture.find(Fetch.CONSTANT, None, self._owner, self._owner, self._owner.__name__)[0]
+        definition, member = vars(self._owner)[name], capture.attribute(owner, name)
+        if isinstance(definition, classmethod):
+            return MethodType(member.__func__, cls)
+        if instance is None or isinstance(definition, staticmethod) or not hasattr(definition, "__get__"):
+            return member
+        if isinstance(definition, property):
+            return member.fget(instance)
+        return MethodType(member, instance) if callable(definition) else member.__get__(instance, cls)
+
+
+class _Property(_Member):
+    def __set__(self, instance: Any, value: Any) -> None:
+        self.__get__(None).fset(instance, value)
+
+
+class Mirrors:
+    def __init__(self, capture: "Capture") -> None:
+        self._capture = capture
+        self._classes: dict[type, type] = {object: object}
+
+    def of(self, cls: type) -> type:
+        if cls not in self._classes:
+            keeps_tuple = is_namedtuple(cls)
+            bases = tuple(base if base is tuple and keeps_tuple else self.of(base) for base in cls.__bases__)
+            members: dict[str, Any] = {"_real": cls}
+            for name, member in vars(cls).items():
+                if name in _COPIED or member is None or isinstance(member, _TupleField) or (name in _COPIED_FOR_TUPLES and "_fields" in vars(cls)):
+                    members[name] = member
+                elif name not in _MACHINERY and not isinstance(member, MemberDescriptorType | GetSetDescriptorType):
+                    members[name] = (_Property if isinstance(member, property) else _Member)(self._capture, cls, name)
+            self._classes[cls] = Mirror(cls.__name__, bases, members)
+        return self._classes[cls]
+
+    def instance(self, found: "Found") -> Any:
+        """An object that exists outside the trace. Its attributes are read again on every call, and not written."""
+        capture, real = self._capture, type(found.value)
+        mirror = self.of(real)
+
+        def get(instance: Any, name: str) -> Any:
+            if name == "__class__":
+                return mirror
+            if isinstance(next((vars(c)[name] for c in real.__mro__ if name in vars(c)), None), property):
+                return object.__getattribute__(instance, name)
+            return capture.attribute(found, name)
+
+        def change(instance: Any, name: str, *value: Any) -> None:
+            # `self.total += v` on an array stores the same array back.
+            if not value or getattr(instance, name, None) is not value[0] or value[0] is None:
+                refuse_side_effect(f"the attribute {found.name}.{name}")
+
+        members = {"_real": real, "__getattribute__": get, "__setattr__": change, "__delattr__": change}
+        instance: Any = object.__new__(Mirror(real.__name__, (mirror,), members))
+        capture.must_not_change.append((object.__getattribute__(instance, "__dict__"), {}, f"the object {found.name}"))
+        return instance

@@ -1,0 +1,246 @@
+"""Python ints and floats whose value is known only when the call runs: sizes and scalar arguments."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from indexfuse._errors import TraceError
+from indexfuse.ir import build
+from indexfuse.ir.build import convert
+from indexfuse.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
+from indexfuse.ir.expr import Expr, known_before_running
+from indexfuse.ir.polynomial import bounds
+from indexfuse.trace.protocols import Traced
+from indexfuse.trace.recording import current
+from indexfuse.trace.scalars import UFUNCS
+
+_SURELY_FITS = 2.0**62
+_EXACT_IN_FLOAT = 2**53
+
+
+class Number(Traced):
+    """Not a subclass of int, or `range` would use its value without a guard."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    def python_type(self) -> type:
+        return {INDEX: int, FLOAT64: float, BOOL: bool}[self.expr.dtype]
+
+    def concrete(self) -> Any:
+        return current().concrete(self.expr)
+
+    def __bool__(self) -> bool:
+        return current().decide(convert(self.expr, BOOL))
+
+    def __index__(self) -> int:
+        return operator.index(self.concrete())
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.concrete()) if known_before_running(self.expr) else "<traced number>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete(), spec) if known_before_running(self.expr) else repr(self)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.python_type(), name)
+        return getattr(self.concrete(), name)
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __invert__(self) -> Any:
+        return ~self.concrete() if self.expr.dtype is FLOAT64 else -1 - self
+
+    def __abs__(self) -> Any:
+        if self.expr.dtype is FLOAT64:
+            return number(build.apply("absolute", self.expr))
+        return extreme(max, [+self, -self])
+
+    def __floor__(self) -> Any:
+        return to_int(self.expr, "floor")
+
+    def __ceil__(self) -> Any:
+        return to_int(self.expr, "ceil")
+
+    def __trunc__(self) -> Any:
+        return to_int(self.expr)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return to_int(self.expr, "rint") if digits is None else round(self.concrete(), digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+
+def number(expr: Expr) -> Any:
+    """What the user's code sees. A condition on sizes is decided at once, so that it is a real bool."""
+    if expr.op == "const":
+        return expr.value
+    return current().decide(expr) if expr.dtype is BOOL and known_before_running(expr) else Number(expr)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Number | int | float) and not isinstance(value, np.generic)
+
+
+def number_type(value: Any) -> type:
+    if isinstance(value, Number):
+        return value.python_type()
+    return next(kind for kind in (bool, int, float) if isinstance(value, kind))
+
+
+def expr_of(value: Any) -> Expr:
+    if isinstance(value, Number):
+        return value.expr
+    return build.const(value, {bool: BOOL, int: INDEX, float: FLOAT64}[number_type(value)])
+
+
+def concrete(value: Any) -> Any:
+    return value.concrete() if isinstance(value, Number) else value
+
+
+def is_huge(value: Any) -> bool:
+    return isinstance(value, int) and not INDEX.low <= value <= INDEX.high
+
+
+def within(condition: Expr) -> bool:
+    """Whether 64-bit arithmetic may stand in for Python's. If not, the caller uses the guarded values."""
+    if known_before_running(condition):
+        return current().decide(condition)
+    message = "A Python number made from array contents is too large, or not finite. Keep it a NumPy scalar."
+    current().ensure(condition, TraceError, message)
+    return True
+
+
+def _small(value: Expr) -> Expr:
+    return build.less(build.apply("absolute", value), _SURELY_FITS)
+
+
+def to_int(value: Expr, rounding: str = "trunc") -> Any:
+    """As `int`, `math.floor`, `math.ceil` or `round`."""
+    if value.dtype.kind != "f":
+        fits = value.dtype.high <= INDEX.high or within(build.less_equal(value, INDEX.high))
+        return number(convert(value, INDEX)) if fits else current().concrete(value)
+    value = convert(value, FLOAT64)
+    if not within(_small(value)):
+        return (round if rounding == "rint" else getattr(math, rounding))(current().concrete(value))
+    return number(convert(build.apply(rounding, value), INDEX))
+
+
+def _exact_floats(*operands: Expr) -> bool:
+    integers = [operand for operand in operands if operand.dtype is INDEX]
+    return within(build.all_of(*[build.between(value, -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT) for value in integers]))
+
+
+def _integer_arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
+    if ufunc in (np.add, np.subtract, np.multiply):
+        result = UFUNCS[ufunc](a, b)
+        low, high = bounds(result)
+        estimate = UFUNCS[ufunc](convert(a, FLOAT64), convert(b, FLOAT64))
+        return result if (low >= INDEX.low and high <= INDEX.high) or within(_small(estimate)) else None
+    if ufunc in (np.floor_divide, np.remainder):
+        if bounds(a)[0] >= 0 and bounds(b)[0] >= 0:
+            return (build.quot if ufunc is np.floor_divide else build.rem)(a, b)
+        if not within(build.less(INDEX.low, a)):
+            return None
+    elif ufunc is np.power:
+        if b.op != "const" or not 0 <= b.value <= 8:
+            return None
+        power = math.prod([Number(a)] * b.value)
+        return None if is_huge(power) else expr_of(power)
+    elif ufunc is np.left_shift:
+        scaled = number(a) * 2**b.value if b.op == "const" and 0 <= b.value < 62 else None
+        return None if scaled is None or is_huge(scaled) else expr_of(scaled)
+    elif ufunc is np.right_shift and not within(build.less_equal(0, b)):
+        return None
+    return convert(UFUNCS[ufunc](convert(a, INT64), convert(b, INT64)), INDEX)
+
+
+def _arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
+    """None where Python's result is not the machine's: it is a big or complex number, or an error."""
+    if a.dtype is b.dtype is BOOL and ufunc in _BITWISE[:3]:
+        return UFUNCS[ufunc](a, b)
+    a, b = [convert(value, INDEX) if value.dtype is BOOL else value for value in (a, b)]
+    if ufunc in (np.divide, np.floor_divide, np.remainder):
+        current().ensure(build.not_equal(b, 0), ZeroDivisionError, "division by zero")
+    if a.dtype is b.dtype is INDEX and ufunc is not np.divide:
+        return UFUNCS[ufunc](a, b) if ufunc in _COMPARISONS else _integer_arithmetic(ufunc, a, b)
+    rounds_once = ufunc in _COMPARISONS or a.dtype is b.dtype
+    if ufunc in _BITWISE or (rounds_once and not _exact_floats(a, b)):
+        return None
+    a, b = convert(a, FLOAT64), convert(b, FLOAT64)
+    if ufunc is np.power:
+        magnitude = build.apply("absolute", a) if b.op == "const" and b.value.is_integer() else a
+        tame = build.all_of(build.between(magnitude, 1e-18, 1e18), build.between(b, -16, 16))
+        return build.apply("power", a, b) if within(tame) else None
+    return UFUNCS[ufunc](a, b)
+
+
+def extreme(choose: Callable[..., Any], values: list[Any]) -> Any:
+    """`min` or `max`, without a guard where all the values have one type."""
+    if not all(is_number(value) and not is_huge(value) for value in values) or len({*map(number_type, values)}) != 1:
+        return choose(values)
+    best, *others = map(expr_of, values)
+    for other in others:
+        if best.dtype is INDEX:
+            best = (build.minimum if choose is min else build.maximum)(best, other)
+        else:
+            best = build.select(build.less(other, best) if choose is min else build.less(best, other), other, best)
+    return number(best)
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool) -> Callable[[Number, Any], Any]:
+    def method(self: Number, other: Any) -> Any:
+        if not is_number(other):
+            return NotImplemented
+        a, b = (other, self) if reflected else (self, other)
+        result = None if is_huge(other) else _arithmetic(ufunc, expr_of(a), expr_of(b))
+        return getattr(operator, f"__{name}__")(concrete(a), concrete(b)) if result is None else number(result)
+
+    return method
+
+
+COMPARISON_OPERATORS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+ARITHMETIC_OPERATORS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_COMPARISONS = tuple(COMPARISON_OPERATORS.values())
+_BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift)
+
+for _name, _ufunc in (COMPARISON_OPERATORS | ARITHMETIC_OPERATORS).items():
+    setattr(Number, f"__{_name}__", _operator(_name, _ufunc, reflected=False))
+for _name, _ufunc in ARITHMETIC_OPERATORS.items():
+    setattr(Number, f"__r{_name}__", _operator(_name, _ufunc, reflected=True))

@@ -1,0 +1,73 @@
+"""The registry of supported NumPy functions, and the hooks by which NumPy itself reaches it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from indexfuse.trace.recording import refuse
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Keyed by NumPy's function, by (ufunc, method name), or by the name of an ndarray method that has no function.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*originals: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        IMPLEMENTATIONS.update(dict.fromkeys(originals, function))
+        return function
+
+    return register
+
+
+def name_of(original: Any) -> str:
+    if isinstance(original, tuple):
+        return f"{name_of(original[0])}.{original[1]}"
+    return f"ndarray.{original}" if isinstance(original, str) else f"np.{original.__name__}"
+
+
+def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    implementation = IMPLEMENTATIONS.get(original)
+    if implementation is None:
+        refuse(
+            f"{name_of(original)} is not supported",
+            "Write it with the functions in docs/functions.md, or call it outside the jitted function",
+        )
+    if kwargs:
+        try:
+            inspect.signature(implementation).bind(*args, **kwargs)
+        except TypeError as error:
+            refuse(f"{name_of(original)} {error}", "Leave the argument out, or call it outside the jitted function")
+    return implementation(*args, **kwargs)
+
+
+class Traced:
+    """A value of the trace. Code that reaches the real NumPy with one is sent back here, or stopped."""
+
+    __slots__ = ()
+
+    def python_type(self) -> type:
+        """The type of the value that this stands for."""
+        raise NotImplementedError
+
+    def concrete(self) -> Any:
+        """The value in the example, under a guard."""
+        raise NotImplementedError
+
+    def __float__(self) -> float:
+        return float(self.concrete())
+
+    def __int__(self) -> int:
+        return int(self.concrete())
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return call(ufunc if method == "__call__" else (ufunc, method), *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return call(function, *args, **kwargs)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse(
+            "A traced value was passed to code that needs its contents",
+            "Call that code outside the jitted function",
+        )

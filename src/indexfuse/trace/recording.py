@@ -1,0 +1,159 @@
+"""The trace in progress: its nodes, and every decision that was taken from the example call."""
+
+from collections.abc import Hashable
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
+
+from indexfuse._errors import TraceError
+from indexfuse.ir import build
+from indexfuse.ir.build import FALSE, TRUE
+from indexfuse.ir.dtypes import INDEX, UNSIGNED, DType
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, Param, Site, find, intern, known_before_running, operations_in
+from indexfuse.ir.graph import Map, Node, Size
+from indexfuse.ir.polynomial import bounds
+from indexfuse.trace.location import user_line, would_be_caught
+
+MAX_OPERATIONS = 20_000
+MAX_RANK = 32
+
+N = TypeVar("N", bound=Node)
+
+ACTIVE: "ContextVar[Recording]" = ContextVar("recording")
+
+
+def current() -> "Recording":
+    return ACTIVE.get()
+
+
+def refuse(problem: str, remedy: str) -> NoReturn:
+    """Fails the trace, even if the user's code catches the error."""
+    error = TraceError(f"{problem}. {remedy}.")
+    current().refusals.append(error)
+    raise error
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.guards: dict[Expr, None] = {}
+        self.checks: dict[Map, None] = {}
+        self.sites: list[Site] = []
+        self.refusals: list[TraceError] = []
+        self.words = 0
+        self.examples: dict[Expr, Any] = {}
+        self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
+        self._resolve = build.substituter({})
+        self._shared_nodes: dict[Hashable, Any] = {}
+        self._shared_sites: dict[Hashable, Site] = {}
+
+    def param(self, name: str, example: Any, dtype: DType = INDEX, *, is_size: bool = False) -> Expr:
+        """The next word of the call."""
+        param = Param(self.words, 0, MAX_SIZE, name) if is_size else Param(self.words, name=name)
+        expr = intern("param", dtype, value=param)
+        self.words += 1
+        self.examples[expr] = example
+        return expr
+
+    def add(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N:
+        if len(self.nodes) >= MAX_OPERATIONS:
+            refuse(
+                f"The function runs more than {MAX_OPERATIONS} array operations",
+                "Move the Python loop outside the jitted function, or write it as one array operation",
+            )
+        if len(shape) > MAX_RANK:
+            refuse(f"An array has more than {MAX_RANK} axes", "Merge some of them with reshape")
+        node = kind(len(self.nodes), dtype, shape, *fields)
+        self.nodes.append(node)
+        return node
+
+    def share(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N:
+        """As `add`, but gives an earlier node if it is the same. So equal masks have one count."""
+        key = (kind, dtype, shape, fields)
+        if key not in self._shared_nodes:
+            self._shared_nodes[key] = self.add(kind, dtype, shape, *fields)
+        node: N = self._shared_nodes[key]
+        return node
+
+    def example(self, expr: Expr) -> Any:
+        """The value in the call being traced. Nothing may depend on it but through a guard."""
+        if not known_before_running(expr):
+            refuse(
+                "This line needs a Python value, but the value depends on array contents",
+                "Use np.where or a mask instead of a branch, or compute the value outside the jitted function",
+            )
+        return build.evaluate(expr, self.examples)
+
+    def decide(self, condition: Expr) -> bool:
+        """The condition's value in the example, which becomes a guard."""
+        holds = bool(self.example(condition))
+        guard = self._resolve(condition if holds else build.invert(condition))
+        if guard is not TRUE:
+            self.guards[guard] = None
+            if guard.op == "equal" and guard.args[0].dtype is INDEX:
+                self._equate(*guard.args)
+        return holds
+
+    def assume(self, condition: Expr) -> bool:
+        """Guards on the condition if it holds in the example. The caller must be right either way if it does not."""
+        return known_before_running(condition) and self.example(condition) and self.decide(condition)
+
+    def concrete(self, expr: Expr) -> Any:
+        """The value in the example, which becomes a guard."""
+        value = self.example(expr)
+        if expr.dtype.kind == "f":
+            expr = build.bitcast(expr, UNSIGNED[expr.dtype.bits])
+        self.decide(build.equal(expr, self.example(expr)))
+        return value
+
+    def _equate(self, a: Expr, b: Expr) -> None:
+        choices = [
+            (old, new)
+            for old, new in ((a, b), (b, a))
+            if old.op == "param" and old not in find([new], "param") and bounds(new)[0] >= bounds(old)[0]
+        ]
+        if choices:
+            old, new = max(choices, key=lambda choice: choice[0].value.number)
+            update = build.substituter({old: new})
+            self.equalities = {param: update(value) for param, value in self.equalities.items()} | {old: new}
+            self._resolve = build.substituter(self.equalities)
+
+    def site(self, key: Hashable, error: type[Exception], message: str, **kind: bool) -> Site:
+        """A place that can fail. A later one with the same `key` could only fail after it, so they are one."""
+        if key not in self._shared_sites:
+            self.sites.append(Site(len(self.sites), error, message, user_line(), **kind))
+            self._shared_sites[key] = self.sites[-1]
+        return self._shared_sites[key]
+
+    def check(self, node: Map) -> None:
+        """Keeps a node that can fail, whether or not its value is used."""
+        if node not in self.checks and would_be_caught(node.body.value.error):
+            refuse(
+                f"The {node.body.value.error.__name__} that this line may raise depends on array contents, "
+                "so an `except` inside a jitted function cannot catch it",
+                "Catch it around the call",
+            )
+        self.checks[node] = None
+
+    def ensure(self, condition: Expr, error: type[Exception], message: str, *details: Expr, over: Exprs = ()) -> None:
+        """Raises `error` unless the condition holds at every point of `over`: now if it can tell, else in the call."""
+        if not over and known_before_running(condition) and (condition is not FALSE or _all_known(details)):
+            if not self.decide(condition):
+                raise error(message.format(*[self.example(d) if known_before_running(d) else "?" for d in details]))
+        elif condition is not TRUE:
+            body = build.require(condition, details, self.site((condition, over), error, message))
+            self.check(self.share(Map, body.dtype, over, body))
+
+    def as_size(self, value: Expr) -> Expr:
+        """An index Expr in a form that shapes may hold: any array element in it is read out first."""
+        if "read" not in operations_in(value):
+            return value
+        return self.share(Size, INDEX, (), (), limited(value)).size
+
+
+def _all_known(exprs: Exprs) -> bool:
+    return all(map(known_before_running, exprs))
+
+
+def limited(value: Expr) -> Expr:
+    """Clamped to where it still exceeds every size, but cannot overflow."""
+    return build.minimum(build.maximum(value, -MAX_SIZE), MAX_SIZE)

@@ -1,0 +1,161 @@
+"""NumPy's casts and ufuncs on single elements, written in the operations of the IR."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import (
+    add,
+    all_of,
+    any_of,
+    apply,
+    const,
+    convert,
+    equal,
+    invert,
+    less,
+    multiply,
+    not_equal,
+    select,
+)
+from indexfuse.ir.dtypes import BOOL, FLOAT32, INT64, UINT64, UNSIGNED, DType
+from indexfuse.ir.expr import Expr
+
+
+def truncated_divide(a: Expr, b: Expr) -> Expr:
+    """Of integers. Dividing by 0 gives 0, and the one overflow wraps."""
+    quotient = apply("truncated_divide", a, _safe_divisor(b))
+    if a.dtype.kind == "i":
+        quotient = select(equal(b, -1), apply("negative", a), quotient)
+    return select(equal(b, 0), 0, quotient)
+
+
+def _safe_divisor(b: Expr) -> Expr:
+    return select(any_of(equal(b, 0), equal(b, -1)) if b.dtype.kind == "i" else equal(b, 0), 1, b)
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    return apply("fmod", a, _safe_divisor(b) if a.dtype.is_integer else b)
+
+
+def _rounded_up(left: Expr, b: Expr) -> Expr:
+    """Whether a truncating division, which left this over, is one above the floor."""
+    return all_of(not_equal(left, 0), apply("bitwise_xor", less(left, 0), less(b, 0)))
+
+
+def _copysign(a: Expr, b: Expr) -> Expr:
+    bits = UNSIGNED[a.dtype.bits]
+    sign = apply("bitwise_and", build.bitcast(b, bits), 1 << bits.bits - 1)
+    return build.bitcast(apply("bitwise_or", build.bitcast(apply("absolute", a), bits), sign), a.dtype)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    left = _fmod(a, b)
+    result = select(_rounded_up(left, b), add(left, b), left)
+    return result if a.dtype.is_integer else select(equal(left, 0), _copysign(const(0, a.dtype), b), result)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    left = _fmod(a, b)
+    correction = build.cast(_rounded_up(left, b), a.dtype)
+    if a.dtype.is_integer:
+        return build.subtract(truncated_divide(a, b), correction)
+    ratio = apply("divide", a, b)
+    nearly_whole = build.subtract(apply("divide", build.subtract(a, left), b), correction)
+    below = apply("floor", nearly_whole)
+    whole = select(less(0.5, build.subtract(nearly_whole, below)), add(below, 1), below)
+    return select(equal(b, 0), ratio, select(equal(nearly_whole, 0), _copysign(const(0, a.dtype), ratio), whole))
+
+
+def _power(a: Expr, b: Expr) -> Expr:
+    if a.dtype.kind == "f":
+        if b.op == "const" and b.value in (-1, 1, 2):
+            return a if b.value == 1 else multiply(a, a) if b.value == 2 else apply("divide", 1, a)
+        general = apply("power", a, b)
+        # NumPy takes the root for a scalar exponent of 0.5, which differs from pow at -0.0 and -inf.
+        return general if b.variables else select(equal(b, 0.5), apply("sqrt", a), general)
+    result = const(1, a.dtype)
+    for bit in range(max(b.value, 0).bit_length() if b.op == "const" else a.dtype.high.bit_length()):
+        result = select(equal(apply("bitwise_and", b, 1 << bit), 0), result, multiply(result, a))
+        a = multiply(a, a)
+    return result
+
+
+def _shift(op: str, a: Expr, count: Expr) -> Expr:
+    bits = a.dtype.bits
+    in_range = less(build.cast(count, UNSIGNED[bits]), bits)
+    shifted = apply(op, a, select(in_range, count, bits - 1))
+    return shifted if op == "right_shift" and a.dtype.kind == "i" else select(in_range, shifted, 0)
+
+
+def _compare(op: str, a: Expr, b: Expr) -> Expr:
+    if a.dtype is b.dtype:
+        return apply(op, a, b)
+    # NumPy compares int64 with uint64 exactly.
+    as_unsigned = apply(op, build.cast(a, UINT64), build.cast(b, UINT64))
+    negative = less(a if a.dtype is INT64 else b, 0)
+    return (
+        any_of(negative, as_unsigned) if a.dtype is INT64 and op != "equal" else all_of(invert(negative), as_unsigned)
+    )
+
+
+def _logical(op: str, a: Expr, b: Expr) -> Expr:
+    return apply(op, convert(a, BOOL), convert(b, BOOL))
+
+
+_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+
+
+def operation_for(op: str, dtype: DType) -> str:
+    return _ON_BOOLS.get(op, op) if dtype is BOOL else op
+
+
+def _direct(op: str, *operands: Expr) -> Expr:
+    return apply(operation_for(op, operands[0].dtype), *operands)
+
+
+def _on_floats(op: str, a: Expr) -> Expr:
+    return apply(op, a) if a.dtype.kind == "f" else a
+
+
+def _is_nan(a: Expr) -> Expr:
+    return not_equal(a, a) if a.dtype.kind == "f" else build.FALSE
+
+
+def _is_finite(a: Expr) -> Expr:
+    return less(apply("absolute", a), float("inf")) if a.dtype.kind == "f" else build.TRUE
+
+
+_DIRECT = "add subtract multiply divide negative minimum maximum sqrt rint bitwise_and bitwise_or bitwise_xor invert"
+
+UFUNCS: dict[np.ufunc, Callable[..., Expr]] = {
+    **{getattr(np, op): partial(_direct, op) for op in _DIRECT.split()},
+    **{getattr(np, op): partial(_on_floats, op) for op in ("floor", "ceil", "trunc")},
+    **{getattr(np, op): partial(_compare, op) for op in ("less", "less_equal", "equal")},
+    **{getattr(np, op): partial(_shift, op) for op in ("left_shift", "right_shift")},
+    **{getattr(np, f"logical_{op}"): partial(_logical, f"bitwise_{op}") for op in ("and", "or", "xor")},
+    np.greater: lambda a, b: _compare("less", b, a),
+    np.greater_equal: lambda a, b: _compare("less_equal", b, a),
+    np.not_equal: lambda a, b: invert(_compare("equal", a, b)),
+    np.logical_not: lambda a: invert(convert(a, BOOL)),
+    np.positive: lambda a: a,
+    np.absolute: lambda a: apply("absolute", a) if a.dtype.kind in "if" else a,
+    np.fabs: partial(_on_floats, "absolute"),
+    np.square: lambda a: multiply(a, a),
+    np.copysign: _copysign,
+    np.floor_divide: _floor_divide,
+    np.remainder: _remainder,
+    np.fmod: _fmod,
+    np.power: _power,
+    np.isnan: _is_nan,
+    np.isfinite: _is_finite,
+    np.isinf: lambda a: invert(any_of(_is_nan(a), _is_finite(a))),
+}
+
+
+def evaluate_ufunc(ufunc: np.ufunc, operands: list[Expr], result: DType) -> Expr:
+    """The operands have the types of one of NumPy's loops."""
+    widened = [build.cast(operand, FLOAT32) if operand.dtype.is_half else operand for operand in operands]
+    return convert(UFUNCS[ufunc](*widened), result)

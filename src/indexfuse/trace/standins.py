@@ -1,0 +1,250 @@
+"""What traced code gets in place of NumPy, the builtins and other code that is not Python of the user's."""
+
+import builtins
+import collections
+import functools
+import itertools
+import math
+import operator
+import types
+from collections.abc import Callable
+from enum import EnumType
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import convert
+from indexfuse.ir.dtypes import BY_NAME, FLOAT64
+from indexfuse.ir.expr import known_before_running
+from indexfuse.trace import library  # noqa: F401 (registers the implementations)
+from indexfuse.trace.array import TracedArray
+from indexfuse.trace.containers import THAWED
+from indexfuse.trace.library.creation import construct_scalar
+from indexfuse.trace.mirrors import Mirror
+from indexfuse.trace.numbers import Number, extreme, number, to_int
+from indexfuse.trace.protocols import Traced, call
+from indexfuse.trace.recording import current, refuse
+
+
+class StandIn:
+    """Takes the place of `_real`, and equals it."""
+
+    def __init__(self, real: Any, behaviour: Callable[..., Any] | None = None) -> None:
+        self._real, self._behaviour = real, behaviour
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._behaviour is None:
+            name = getattr(self._real, "__qualname__", type(self._real).__name__)
+            refuse(
+                f"{name} is not Python code that can be traced, and is not known to be pure",
+                "Call it outside the jitted function and pass in the result",
+            )
+        return self._behaviour(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return _trusted(getattr(self._real, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_real", "_behaviour"):
+            refuse(f"The function sets the attribute {name} of {self._real!r}", "Set it outside the jitted function")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._real == real_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
+
+class Foreign(StandIn):
+    """Native code of the user's. It can be passed around, but not called or looked into."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self()
+
+
+class _Type(StandIn):
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """By this attribute NumPy accepts the stand-in wherever it takes a dtype."""
+        return np.dtype(self._real)
+
+    def __or__(self, other: Any) -> Any:
+        return self._real | real_of(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return real_of(other) | self._real
+
+
+class _Ufunc(StandIn):
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._real, name)
+        return partial(call, (self._real, name)) if callable(member) else member
+
+
+def real_of(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(real_of, value))
+    return value._real if isinstance(value, StandIn | Mirror) else value
+
+
+def real_type(value: Any) -> Any:
+    if isinstance(value, Traced):
+        return value.python_type()
+    if isinstance(value, StandIn | Mirror):
+        return type(value._real)
+    return THAWED.get(type(value)) or real_of(type(value))
+
+
+def _type(*args: Any) -> Any:
+    if len(args) != 1:
+        return type(*args)
+    return stand_in_for(real_type(args[0])) or args[0].__class__
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    if isinstance(classes, types.UnionType):
+        classes = classes.__args__
+    return issubclass(real_type(value), real_of(classes))
+
+
+def _int(value: Any = 0, *base: Any) -> Any:
+    if not isinstance(value, Traced):
+        return int(value, *base)
+    return to_int(value.expr if isinstance(value, Number) else _array(value).scalar_value())
+
+
+def _float(value: Any = 0.0) -> Any:
+    if not isinstance(value, Traced):
+        return float(value)
+    return number(convert(value.expr if isinstance(value, Number) else _array(value).scalar_value(), FLOAT64))
+
+
+def _array(value: Any) -> TracedArray:
+    assert isinstance(value, TracedArray)
+    return value
+
+
+def _numpy_scalar(cls: type, value: Any = 0) -> Any:
+    return construct_scalar(cls, value) if isinstance(value, Traced | list | tuple) else cls(value)
+
+
+def _extreme(choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return choose(*args, **kwargs) if kwargs else extreme(choose, list(args[0] if len(args) == 1 else args))
+
+
+def _print(*values: Any, **options: Any) -> None:
+    """Shows the example's numbers without making them guards."""
+    shown = [current().example(v.expr) if isinstance(v, Number) and known_before_running(v.expr) else v for v in values]
+    print(*shown, **options)
+
+
+def _sqrt(value: Any) -> Any:
+    if not isinstance(value, Traced):
+        return math.sqrt(value)
+    operand = Number(build.const(value, FLOAT64)) if isinstance(value := _float(value), float) else value
+    current().ensure(build.invert(build.less(operand.expr, 0)), ValueError, "math domain error")
+    return number(build.apply("sqrt", operand.expr))
+
+
+def _index(value: Any) -> Any:
+    return _int(value) if isinstance(value, Number) and value.python_type() is int else operator.index(value)
+
+
+def _on_real_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*real_of(args), **kwargs)
+
+
+_BEHAVIOURS: dict[Any, Callable[..., Any]] = {
+    len: lambda value: value.length() if isinstance(value, TracedArray) else len(value),
+    isinstance: _isinstance,
+    issubclass: partial(_on_real_values, issubclass),
+    callable: lambda value: callable(real_of(value)),
+    min: partial(_extreme, min),
+    max: partial(_extreme, max),
+    print: _print,
+    math.sqrt: _sqrt,
+    operator.index: _index,
+    **{function: partial(_on_real_values, function) for function in (np.issubdtype, np.can_cast, np.promote_types)},
+}
+_TYPES: dict[Any, Callable[..., Any]] = {int: _int, float: _float, type: _type}
+
+_IMPURE_BUILTINS = "breakpoint compile eval exec exit globals help id input open quit __import__ memoryview"
+_PURE = {
+    id(value)
+    for value in (
+        *[value for name, value in vars(builtins).items() if callable(value) and name not in _IMPURE_BUILTINS.split()],
+        *[value for module in (math, operator, itertools) for value in vars(module).values() if callable(value)],
+        *(functools.partial, functools.reduce, types.SimpleNamespace, types.NoneType, types.EllipsisType),
+        *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.namedtuple),
+        *(np.dtype, np.finfo, np.iinfo, np.errstate, np.ndarray, np.s_, np.index_exp),
+    )
+}
+_TRUSTED_PACKAGES = ("numpy", "indexfuse", "math", "ml_dtypes")
+_FOREIGN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType)
+
+_made: dict[int, StandIn] = {}  # one for each object, so that `is` works
+
+
+def _once(kind: type[StandIn], real: Any, behaviour: Callable[..., Any] | None = None) -> StandIn:
+    return _made.setdefault(id(real), kind(real, behaviour))
+
+
+def _package_of(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0]
+    # `functools.wraps` copies `__module__`, so a function is known by its globals.
+    module = (
+        value.__globals__.get("__name__") if type(value) is types.FunctionType else getattr(value, "__module__", "")
+    )
+    return str(module).partition(".")[0]
+
+
+def stand_in_for(value: Any) -> Any:
+    """None for what must be captured: the user's data, functions, classes and modules."""
+    if id(value) in _made:
+        return _made[id(value)]
+    if isinstance(value, type):
+        return _for_class(value)
+    if isinstance(value, np.ufunc):
+        return _once(_Ufunc, value, partial(call, value))
+    if isinstance(value, types.ModuleType):
+        return _once(StandIn, value) if _package_of(value) in _TRUSTED_PACKAGES else None
+    is_function = isinstance(value, (types.FunctionType, type(np.sum), *_FOREIGN))
+    if is_function and value in _BEHAVIOURS:
+        return _once(StandIn, value, _BEHAVIOURS[value])
+    if id(value) in _PURE or (is_function and _package_of(value) == "indexfuse"):
+        return value
+    if is_function and _package_of(value) == "numpy":
+        return _once(StandIn, value, partial(call, value))
+    return None
+
+
+def _for_class(cls: type) -> Any:
+    if cls in _TYPES:
+        return _once(_Type, cls, _TYPES[cls])
+    if issubclass(cls, np.generic):
+        is_supported = cls.__name__ in (*BY_NAME, "longlong", "ulonglong")
+        return _once(_Type, cls, partial(_numpy_scalar, cls)) if is_supported else cls
+    return cls if id(cls) in _PURE or issubclass(cls, BaseException) or isinstance(cls, EnumType) else None
+
+
+def _trusted(value: Any) -> Any:
+    """A member of a trusted module, which is taken not to change."""
+    known = stand_in_for(value)
+    if known is not None:
+        return known
+    if isinstance(getattr(value, "__wrapped__", None), types.FunctionType) and _package_of(value) == "indexfuse":
+        return value.__wrapped__
+    return value if value is None or isinstance(value, int | float | str | tuple) else StandIn(value)
+
+
+def is_foreign(value: Any) -> bool:
+    return isinstance(value, _FOREIGN)

@@ -1,0 +1,204 @@
+"""Mutation and aliasing, turned into pure nodes.
+
+An array is a View of a Storage. The Storage holds the node that is its current value; a write replaces that
+node by a Scatter. A View holds no node, only coordinates, so it sees every later write.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from indexfuse.ir import build
+from indexfuse.ir.build import ONE, TRUE, ZERO, axes
+from indexfuse.ir.expr import Expr, Exprs, known_before_running, operations_in, walk
+from indexfuse.ir.graph import Input, Map, Node, Scatter, Table
+from indexfuse.ir.kernel import dense_strides
+from indexfuse.ir.polynomial import add_all, multiply_all
+from indexfuse.trace.recording import current, refuse
+
+_MAX_INLINED_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Access:
+    """For each point of `shape`, the coordinates of an element of some array."""
+
+    shape: Exprs
+    coords: Exprs
+    colliding: tuple[int, ...] = ()  # the axes along which two points may reach the same element
+
+
+def read_node(node: Node, coords: Exprs) -> Expr:
+    """Sees through nodes that read no array, so that `arange` is a coordinate and a constant is a constant."""
+    if isinstance(node, Table) and all(coord.op == "const" for coord in coords):
+        position = build.ravel(coords, node.shape).value
+        if 0 <= position < len(node.elements):
+            return node.elements[position]
+    elif isinstance(node, Map) and operations_in(node.body).isdisjoint(("read", "index", "require")):
+        if not node.shape or sum(1 for _ in walk([node.body])) <= _MAX_INLINED_SIZE:
+            return build.at_coords(node.shape, coords)(node.body)
+    return node.read(coords)
+
+
+class Storage:
+    def __init__(self, node: Node, c_order: bool = True) -> None:
+        """`c_order` is false if NumPy might have laid this result out in another order."""
+        self.node = node
+        self.shape = node.shape
+        self.argument = node if isinstance(node, Input) else None
+        self.strides = (
+            node.buffer.strides if isinstance(node, Input) else dense_strides(node.shape, node.dtype.itemsize)
+        )
+        self.order_is_known = c_order or len(node.shape) <= 1
+
+    def version(self) -> Node:
+        """Changes whenever the contents may have."""
+        return self.node
+
+    def owner(self, settle: bool) -> "Storage":
+        """The storage whose memory this is; without `settle`, whose memory it may be."""
+        return self
+
+    def offset(self, coords: Exprs) -> Expr:
+        """In bytes, within the owner."""
+        return add_all(build.multiply(coord, stride) for coord, stride in zip(coords, self.strides, strict=True))
+
+    def is_c_ordered(self) -> bool:
+        return self.order_is_known and self.strides == dense_strides(self.shape, self.node.dtype.itemsize)
+
+    def writeable(self) -> Expr:
+        return TRUE
+
+    def read(self, coords: Exprs) -> Expr:
+        return read_node(self.node, coords)
+
+    def write(self, access: Access, value: Expr, op: str | None) -> None:
+        if op is None and value is self.node.read(access.coords):
+            return  # such as the assignment that Python adds to `x[a:b] += v`
+        node = self.node
+        if op is None and access.shape == node.shape and access.coords == axes(node.shape):
+            self.node = current().add(Map, node.dtype, node.shape, value)
+        else:
+            fields = (access.shape, value, node, access.coords, op, access.colliding)
+            self.node = current().add(Scatter, node.dtype, node.shape, *fields)
+
+
+@dataclass(frozen=True)
+class View:
+    storage: Storage
+    shape: Exprs
+    coords: Exprs  # in the storage, of axes(shape)
+    allows_writes: Expr = TRUE
+
+    @staticmethod
+    def of(storage: Storage, allows_writes: Expr = TRUE) -> "View":
+        return View(storage, storage.shape, axes(storage.shape), allows_writes)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return self.shape == self.storage.shape and self.coords == axes(self.shape)
+
+    def locate(self, coords: Exprs) -> Exprs:
+        return coords if self.is_whole else tuple(map(build.at_coords(self.shape, coords), self.coords))
+
+    def narrowed(self, access: Access) -> "View":
+        return View(self.storage, access.shape, self.locate(access.coords), self.allows_writes)
+
+    def read(self, coords: Exprs) -> Expr:
+        return self.storage.read(self.locate(coords))
+
+    def writeable(self) -> Expr:
+        return build.all_of(self.allows_writes, self.storage.writeable())
+
+    def write(self, access: Access, value: Expr, op: str | None = None) -> None:
+        self.storage.write(replace(access, coords=self.locate(access.coords)), value, op)
+
+    def snapshot(self) -> Node:
+        """A node with the present contents."""
+        body = self.read(axes(self.shape))
+        return current().share(Map, body.dtype, self.shape, body)
+
+    def is_c_ordered(self) -> bool:
+        """Whether NumPy would give C order to a result computed from it."""
+        positions = [v.value for coord in self.coords for v in coord.variables]
+        return len(positions) <= 1 or (self.storage.is_c_ordered() and positions == sorted(positions))
+
+    def offset_and_strides(self) -> tuple[Expr, Exprs]:
+        rank = len(self.shape)
+        start = self.storage.offset(self.locate((ZERO,) * rank))
+        steps = [tuple(ONE if other == axis else ZERO for other in range(rank)) for axis in range(rank)]
+        return start, tuple(build.subtract(self.storage.offset(self.locate(step)), start) for step in steps)
+
+
+class Reshaped(Storage):
+    """The result of `reshape`, which NumPy makes a view or a copy depending on strides.
+
+    Reads cannot tell which. So that is settled, at the price of a guard, only by a write to either side
+    or by returning it.
+    """
+
+    def __init__(self, source: View, shape: Exprs, needs_contiguous: bool) -> None:
+        self._source, self._needs_contiguous, self.shape = source, needs_contiguous, shape
+        body = source.read(self._in_source(axes(shape)))
+        super().__init__(current().share(Map, body.dtype, shape, body))
+        self._source_version = source.storage.version()
+        self._is_view: bool | None = None
+
+    def _in_source(self, coords: Exprs) -> Exprs:
+        return build.unravel(build.ravel(coords, self.shape), self._source.shape)
+
+    def _follows_source(self, settle: bool = False) -> bool:
+        if self._is_view is None and (settle or self._source.storage.version() is not self._source_version):
+            self._is_view = self._decide()
+        return self._is_view is not False
+
+    def _decide(self) -> bool:
+        """NumPy's rule: neighbouring axes must be contiguous, unless the new shape also has a boundary there."""
+        source = self._source
+        owner = source.storage.owner(settle=True)
+        boundaries = [] if self._needs_contiguous else dense_strides(self.shape, 1)
+        fits, inner, next_stride = TRUE, ONE, build.const(self.node.dtype.itemsize)
+        for size, stride in reversed(list(zip(source.shape, source.offset_and_strides()[1], strict=True))):
+            if size is ONE:
+                continue
+            at_boundary = [build.equal(inner, boundary) for boundary in boundaries]
+            if owner.order_is_known or build.any_of(*at_boundary) is TRUE:
+                joins = build.any_of(build.equal(size, 1), build.equal(stride, next_stride), *at_boundary)
+                fits = build.all_of(fits, joins)
+            else:
+                refuse(
+                    "Whether this reshape is a view depends on the memory order of an intermediate result, "
+                    "and a write could tell",
+                    "Call .copy() before the reshape or after it",
+                )
+            next_stride = build.select(build.equal(size, 1), next_stride, build.multiply(stride, size))
+            inner = build.multiply(inner, size)
+        is_view = build.any_of(fits, build.equal(multiply_all(source.shape), 0))
+        if not known_before_running(is_view):
+            refuse("Whether this reshape is a view depends on array contents", "Call .copy() before the reshape")
+        return current().decide(is_view)
+
+    def version(self) -> Node:
+        return self._source.storage.version() if self._follows_source() else self.node
+
+    def owner(self, settle: bool) -> Storage:
+        return self._source.storage.owner(settle) if self._follows_source(settle) else self
+
+    def offset(self, coords: Exprs) -> Expr:
+        if self._follows_source(settle=True):
+            return self._source.storage.offset(self._source.locate(self._in_source(coords)))
+        return super().offset(coords)
+
+    def is_c_ordered(self) -> bool:
+        return self._source.is_c_ordered()
+
+    def writeable(self) -> Expr:
+        return self._source.writeable() if self._follows_source(settle=True) else TRUE
+
+    def read(self, coords: Exprs) -> Expr:
+        return self._source.read(self._in_source(coords)) if self._follows_source() else super().read(coords)
+
+    def write(self, access: Access, value: Expr, op: str | None) -> None:
+        if self._follows_source(settle=True):
+            self._source.write(replace(access, coords=self._in_source(access.coords)), value, op)
+        else:
+            super().write(access, value, op)

@@ -1,0 +1,116 @@
+"""Runs a copy of the user's function once, on stand-ins."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from indexfuse._errors import TraceError
+from indexfuse.ir.expr import Expr, Site
+from indexfuse.ir.graph import Graph, Input, Node
+from indexfuse.ir.signature import ARGS, FUNCTION, KWARGS, Expect, Fetch, Lookup, Make, Output, Signature
+from indexfuse.trace import arguments
+from indexfuse.trace.capture import Capture, Found
+from indexfuse.trace.containers import refuse_side_effect
+from indexfuse.trace.location import add_user_line, describe_line, with_line
+from indexfuse.trace.recording import ACTIVE, Recording
+from indexfuse.trace.results import Results
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    signature: Signature
+    sites: tuple[Site, ...]
+    examples: dict[Expr, Any]  # the params of the traced call
+    short_axes: tuple[tuple[int, ...], ...]  # of each array, the sizes that could be specialised
+    error: Exception | None  # what the function raised; the graph then has only the checks that came before
+
+
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], specialise: bool) -> Trace:
+    recording = Recording()
+    token = ACTIVE.set(recording)
+    try:
+        return _trace(recording, Capture(specialise), function, args, kwargs)
+    finally:
+        ACTIVE.reset(token)
+
+
+def _trace(
+    recording: Recording, capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Trace:
+    error = None
+    try:
+        results = _run(capture, function, args, kwargs)
+    except Exception as raised:
+        add_user_line(raised)
+        if isinstance(raised, TraceError) or not (recording.checks or recording.refusals):
+            raise
+        error = raised
+    if recording.refusals:
+        add_user_line(recording.refusals[0])
+        raise recording.refusals[0]
+
+    lookups = list(capture.lookups)
+    writes: dict[Input, Node] = {}
+    for number, array in capture.arrays.items():
+        storage = array.window.storage
+        if not error and storage.argument and storage.node is not storage.argument:
+            writes[storage.argument] = storage.node
+            lookups[number] = lookups[number]._replace(written=True)
+    produced = ((), (), ()) if error else (tuple(results.results), tuple(writes.items()), tuple(results.numbers))
+    graph = Graph(tuple(recording.nodes), tuple(recording.guards), tuple(recording.checks), *produced)
+    outputs = (Output(Make.CONSTANT),) if error else tuple(results.outputs)
+    return Trace(
+        graph.substituted(recording.equalities),
+        Signature(tuple(lookups), recording.words, outputs),
+        tuple(recording.sites),
+        recording.examples,
+        tuple(tuple(min(size, arguments.SHORT_AXIS + 1) for size in a.shape[1:]) for a in capture.examples.values()),
+        error,
+    )
+
+
+def _run(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+    positional = _root(capture, ARGS, args, Expect.SEQUENCE, tuple, len(args))
+    keywords = _root(capture, KWARGS, kwargs, Expect.DICT, (dict, *kwargs))
+    names = _positional_names(function, len(args))
+    for name, value in (*zip(names, args, strict=True), *kwargs.items()):
+        _refuse_other_arrays(name, value)
+    traced_args = [capture.find(Fetch.ITEM, positional, k, value, names[k])[1] for k, value in enumerate(args)]
+    traced_kwargs = {name: capture.find(Fetch.KEY, keywords, name, value, name)[1] for name, value in kwargs.items()}
+    copy = capture.find(Fetch.ROOT, None, FUNCTION, function, getattr(function, "__name__", "function"))[1]
+    returned = copy(*traced_args, **traced_kwargs)
+    try:
+        for contents, before, what in capture.must_not_change:
+            if contents.keys() != before.keys() or any(contents[name] is not before[name] for name in before):
+                refuse_side_effect(what)
+        return Results(capture, returned)
+    except TraceError as error:
+        if code := getattr(function, "__code__", None):
+            error.args = (with_line(str(error), describe_line(code, code.co_firstlineno)),)
+        raise
+
+
+def _root(capture: Capture, root: int, value: Any, expect: Expect, expected: Any, number: int = 0) -> Found:
+    capture.lookups.append(Lookup(Fetch.ROOT, 0, root, expect, expected, number))
+    return Found(len(capture.lookups) - 1, value, "")
+
+
+def _positional_names(function: Any, count: int) -> list[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    return [names[position] if position < len(names) else f"args[{position}]" for position in range(count)]
+
+
+def _refuse_other_arrays(name: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and type(value) not in arguments.ARRAY_TYPES:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose rules differ from ndarray's. Pass np.asarray({name})."
+        )
+    if isinstance(value, np.ndarray) and not arguments.is_array(value):
+        raise TypeError(f"{name} has the dtype {value.dtype}. Use a bool, integer or real floating dtype.")
+    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__}, not a NumPy array. Pass np.from_dlpack({name}).")

@@ -42,6 +42,7 @@ class Recording:
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
+        self._evaluated: dict[Expr, Any] = {}
         self._resolve = build.substituter({})
         self._shared_nodes: dict[Hashable, Any] = {}
         self._shared_sites: dict[Hashable, Site] = {}
@@ -51,7 +52,7 @@ class Recording:
         param = Param(self.words, 0, MAX_SIZE, name) if is_size else Param(self.words, name=name)
         expr = intern("param", dtype, value=param)
         self.words += 1
-        self.examples[expr] = example
+        self.examples[expr] = self._evaluated[expr] = example
         return expr
 
     def add(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N:
@@ -81,7 +82,7 @@ class Recording:
                 "This line needs a Python value, but the value depends on array contents",
                 "Use np.where or a mask instead of a branch, or compute the value outside the jitted function",
             )
-        return build.evaluate(expr, self.examples)
+        return build.evaluate(expr, self._evaluated)
 
     def decide(self, condition: Expr) -> bool:
         """The condition's value in the example, which becomes a guard."""

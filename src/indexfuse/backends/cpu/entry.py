@@ -52,6 +52,7 @@ class _Host:
     def __init__(self, module: Module, name: str, params: str, frame: Frame, target: Target) -> None:
         self.function = Function(module, name, f"i32 @{name}({params}) nounwind noinline optnone")
         self.kernels: dict[Launch, tuple[Nest, str]] = {}
+        self._names: dict[Launch, str] = {}
         self._values = Values(self.function, frame, partial(reductions.reduce, {}))
         self._frame, self._target = frame, target
         self._lower = build.rewriter(lambda expr: lower_half_cast(expr, target.has_float16))
@@ -99,9 +100,11 @@ class _Host:
             self.function.store(size, self.word(self._frame.word(step.size)))
 
     def _launch(self, step: Launch) -> None:
-        function, name = self.function, f"kernel{len(self.kernels)}"
-        nest = arrange(step.kernel, self._target, rarely_run=step.only_if is not build.TRUE)
-        self.kernels[step] = nest, emit_kernel(function.module, name, nest, self._frame, self._target)
+        function, name = self.function, self._names.setdefault(step, f"kernel{len(self._names)}")
+        if step not in self.kernels:  # an unrolled loop of in-place updates repeats its kernels
+            nest = arrange(step.kernel, self._target, rarely_run=step.only_if is not build.TRUE)
+            self.kernels[step] = nest, emit_kernel(function.module, name, nest, self._frame, self._target)
+        nest = self.kernels[step][0]
         has_points = [build.less(0, extent(loop)) for loop in step.kernel.loops if not extent(loop).variables]
         # An empty range is still one task, which reports the bad index.
         divided = (build.maximum(nest.owned[1], 1),) if nest.owned else tuple(map(extent, nest.shared))

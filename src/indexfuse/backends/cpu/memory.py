@@ -121,7 +121,10 @@ def compress_store(function: Function, place: Place, value: Value, mask: Value, 
 def _compress(function: Function, value: Value, mask: Value, target: Target) -> Value:
     words = {"float": 1, "i32": 1, "double": 2, "i64": 2}.get(value.element, 0)
     if not target.has_avx2 or target.has_compress or words * value.lanes != 8:
-        return function.intrinsic("experimental.vector.compress", value, mask, value._replace(name="zeroinitializer"))
+        # As integers, because LLVM's fallback aborts on floats.
+        bits = function.convert("bitcast", value, {"float": "i32", "double": "i64"}.get(value.element, value.element))
+        packed = function.intrinsic("experimental.vector.compress", bits, mask, bits._replace(name="poison"))
+        return function.convert("bitcast", packed, value.element)
     # AVX2 has no compress, but can permute eight words by a row of a table.
     table = f"compress{value.lanes}"
     function.module.definitions.setdefault(table, f"@{table} = private constant {_permutations(value.lanes)}")

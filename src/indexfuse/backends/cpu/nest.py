@@ -166,7 +166,7 @@ def _can_be_vector(kernel: Kernel, loop: Expr, reductions: list[Expr]) -> bool:
     if counter is None or loop is not counter.loop:
         return True
     # A counted loop is a vector only as a plain compress: the count picks the place to store and nothing else.
-    if kernel.target is None or counter.variable in kernel.value.variables:
+    if kernel.target is None or loop not in kernel.where.variables or counter.variable in kernel.value.variables:
         return False
     slope, rest = split_by(kernel.target.args[0], counter.variable)
     return slope is build.const(kernel.target.dtype.itemsize) and not rest.variables

@@ -18,12 +18,16 @@ from indexfuse.trace.protocols import implements
 from indexfuse.trace.recording import current, limited
 
 
-def assigned_element(value: TracedArray, shape: Exprs) -> Expr:
-    """`value` at each point of `shape`, by the rule of assignment, which drops extra leading axes of size 1."""
+def assigned_element(value: TracedArray, shape: Exprs, *, reshapes: bool = False) -> Expr:
+    """`value` at each point of `shape`, by the rule of assignment, which drops extra leading axes of size 1.
+
+    With `reshapes`, they may have any size if the other axes hold nothing.
+    """
     extra = max(value.ndim - len(shape), 0)
+    empty = [build.equal(size, 0) for size in value.sizes[extra:] if reshapes]
     for size in value.sizes[:extra]:
         message = "could not broadcast input array: it has more axes than the target, and one has size {0}"
-        current().ensure(build.equal(size, 1), ValueError, message, size)
+        current().ensure(build.any_of(build.equal(size, 1), *empty), ValueError, message, size)
     return value.window.read((build.ZERO,) * extra + broadcast_coords(value.sizes[extra:], shape))
 
 

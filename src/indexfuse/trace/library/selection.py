@@ -42,6 +42,10 @@ def setitem(array: TracedArray, key: Any, value: Any) -> None:
     array.ensure_writeable()
     selection = resolve(array.sizes, key)
     shape, kind = selection.access.shape, scalar_type(array.dtype)
+    if selection.is_element and isinstance(value, SEQUENCES):
+        if kind.kind != "b":
+            raise (TypeError if kind.is_integer else ValueError)("setting an array element with a sequence.")
+        value = bool(value)
     source = as_array(value, array.dtype)
     if selection.is_element and source.ndim:
         if kind.kind != "b":
@@ -56,7 +60,7 @@ def setitem(array: TracedArray, key: Any, value: Any) -> None:
             f"NumPy boolean array indexing assignment requires a 0 or 1-dimensional input, not {source.ndim}"
         )
     else:
-        element = assigned_element(source, shape)
+        element = assigned_element(source, shape, reshapes=selection.is_fancy)
     selection.check()
     array.window.write(selection.access, convert(element, kind))
 

@@ -1,0 +1,3 @@
+from indexfuse._cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The `indexfuse` command."""
+
+import argparse
+from importlib.metadata import version
+
+import indexfuse
+from indexfuse._demo import demo
+from indexfuse.backends.cpu import target
+
+
+def info() -> None:
+    host = target.host()
+    print(f"indexfuse {indexfuse.__version__}, NumPy {version('numpy')}, llvmlite {version('llvmlite')}")
+    print(f"cpu: {host.cpu} ({host.triple}), {host.vector_bytes * 8}-bit vectors, {indexfuse.get_num_threads()} threads")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="indexfuse", description="Fused kernels for NumPy indexing and broadcasting.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser("demo", help="check a few workloads against NumPy, and time both").set_defaults(run=demo)
+    commands.add_parser("info", help="show versions and devices").set_defaults(run=info)
+    parser.parse_args().run()

@@ -1,0 +1,163 @@
+"""The one comparison with NumPy: results, exceptions, aliasing, and every byte in and around the arguments."""
+
+import warnings
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+import indexfuse as ix
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
+DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
+
+PADDING = 64
+
+
+def seq(*shape, dtype=np.float32):
+    """1, 2, 3, ... in the given shape."""
+    return np.arange(1, 1 + int(np.prod(shape))).astype(dtype).reshape(shape)
+
+
+def leaves(value):
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
+def _owner(array):
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def clone(args):
+    """Copies with the same strides and aliasing, each buffer between padding. Gives them, and those buffers."""
+    buffers, made = {}, {}
+
+    def copy(value):
+        if type(value) in (list, tuple):
+            return type(value)(map(copy, value))
+        if type(value) is dict:
+            return {key: copy(item) for key, item in value.items()}
+        if type(value) is not np.ndarray:
+            return value
+        if id(value) not in made:
+            owner = _owner(value)
+            if id(owner) not in buffers:
+                content = np.frombuffer(owner.tobytes("A"), np.uint8)
+                buffers[id(owner)] = np.pad(content, PADDING, constant_values=0xA5)
+            offset = PADDING + (value.ctypes.data - owner.ctypes.data) * bool(value.size)
+            made[id(value)] = np.ndarray(value.shape, value.dtype, buffers[id(owner)], offset, value.strides)
+            made[id(value)].flags.writeable = value.flags.writeable
+        return made[id(value)]
+
+    return copy(args), list(buffers.values())
+
+
+def assert_identical(actual, expected, ulps=0):
+    """Bit for bit, except that all NaNs are alike."""
+    assert type(actual) is type(expected), f"{type(actual)} is not {type(expected)}"
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_identical(list(actual.values()), list(expected.values()), ulps)
+    elif isinstance(expected, list | tuple):
+        for a, b in zip(actual, expected, strict=True):
+            assert_identical(a, b, ulps)
+    elif isinstance(expected, np.ndarray | np.generic | float):
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, expected)
+            return
+        with np.errstate(all="ignore"):
+            a, b = actual.astype(np.float64), expected.astype(np.float64)
+            close = np.abs(a - b) <= ulps * np.spacing(np.abs(expected)).astype(np.float64)
+        same = (a == b) & (np.signbit(a) == np.signbit(b)) | np.isnan(a) & np.isnan(b) | (close & bool(ulps))
+        assert same.all(), f"{a[~same][:5]} is not {b[~same][:5]}, at {np.argwhere(~same)[:5].tolist()}"
+    else:
+        assert actual == expected
+
+
+@dataclass
+class Outcome:
+    args: tuple
+    buffers: list
+    result: object = None
+    error: Exception | None = None
+
+    def arrays(self, value):
+        return [leaf for leaf in leaves(value) if isinstance(leaf, np.ndarray)]
+
+    def aliasing(self, among_results):
+        results = self.arrays(self.result)
+        others = self.arrays(self.args) + (results if among_results else [])
+        return [[(a is b, np.shares_memory(a, b)) for b in others] for a in results if a.size]
+
+
+def run(function, args, kwargs):
+    (args, kwargs), buffers = clone((args, kwargs))
+    outcome = Outcome((args, kwargs), buffers)
+    try:
+        outcome.result = function(*args, **kwargs)
+    except ix.TraceError:
+        raise
+    except Exception as error:
+        outcome.error = error
+    return outcome
+
+
+def check(function, *args, reference=None, ulps=0, result_aliasing=True, **kwargs):
+    """Asserts that the jitted `function` does what `reference` does; by default, what it does unjitted."""
+    jitted = function if hasattr(function, "cache_info") else ix.jit(function)
+    with warnings.catch_warnings(action="ignore"):
+        expected = run(reference or jitted.__wrapped__, args, kwargs)
+    with warnings.catch_warnings(action="error"):
+        actual = run(jitted, args, kwargs)
+    if actual.error and type(actual.error) is not type(expected.error):
+        raise AssertionError(f"NumPy gave {expected.error!r}") from actual.error
+    if expected.error:
+        assert actual.error, f"NumPy raised {expected.error!r}"
+        expected = Outcome(*clone((args, kwargs)))  # a call that raises has written nothing
+    else:
+        assert_identical(actual.result, expected.result, ulps)
+        assert actual.aliasing(result_aliasing) == expected.aliasing(result_aliasing)
+        for a, b in zip(actual.arrays(actual.result), expected.arrays(expected.result), strict=True):
+            assert a.flags.writeable == b.flags.writeable or not a.size
+    for a, b in zip(actual.arrays(actual.args), expected.arrays(expected.args), strict=True):
+        assert_identical(a, b, ulps)
+        if a.dtype.kind not in "biu":
+            np.ndarray(a.shape, a.dtype, a.base, _offset(a), a.strides)[...] = b  # NaNs may differ in their bits
+    for a, b in zip(actual.buffers, expected.buffers, strict=True):
+        assert a.tobytes() == b.tobytes(), "a byte outside the arguments was written"
+    return actual
+
+
+def _offset(array):
+    return array.ctypes.data - array.base.ctypes.data
+
+
+LAYOUTS = ("c", "fortran", "reversed", "strided", "padded", "transposed", "unaligned", "swapped", "field")
+
+
+def laid_out(array, layout):
+    """An equal array that lies differently in memory."""
+    shape, dtype = array.shape, array.dtype
+    if layout == "swapped":
+        return array if dtype == BFLOAT16 else array.astype(dtype.newbyteorder())
+    if layout == "unaligned":
+        result = np.ndarray(shape, dtype, np.zeros(array.nbytes + 1, np.uint8), 1)
+    elif layout == "field":
+        result = np.zeros(shape, [("before", np.uint8), ("value", dtype)])["value"]
+    elif layout == "transposed" and shape:
+        result = np.moveaxis(np.zeros((*shape[1:], shape[0]), dtype), -1, 0)
+    elif layout in ("reversed", "strided", "padded") and shape:
+        step = {"reversed": -1, "strided": 2, "padded": 1}[layout]
+        larger = np.zeros([size * abs(step) + (step == 1) for size in shape], dtype)
+        result = larger[tuple(slice(None, size if step == 1 else None, step) for size in shape)]
+    else:
+        result = np.zeros(shape, dtype, order="F" if layout == "fortran" else "C")
+    result[...] = array
+    return result

@@ -1,0 +1,221 @@
+"""Seeded random programs with views, writes and masks, compared with NumPy at several sizes through one cache.
+
+    python tests/random_programs.py FIRST_SEED COUNT
+"""
+
+import random
+import re
+import sys
+import warnings
+
+import numpy as np
+
+import indexfuse as ix
+from compare import LAYOUTS, check, clone, laid_out
+
+DATA_DTYPES = ["f4", "f4", "f4", "f8", "f2", "i8", "i4", "i2", "u1", "i1", "u4", "u8", "?"]
+INDEX_DTYPES = ["i8", "i8", "i4", "i2", "i1", "u1", "u2", "u4", "u8"]
+MAX_ELEMENTS = 2_000_000
+
+
+def _spread(value, target, key):
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise ValueError("NumPy's ufunc.at forgets to refuse a read-only array")
+    return np.broadcast_to(value, target[key].shape).copy()
+
+
+# Where NumPy leaves a result open, the reference is given what we define: operands are copied first, in C order,
+# and the values of `ufunc.at` are broadcast.
+REFERENCE = {"first": lambda value: value.copy() if isinstance(value, np.ndarray) else value, "spread": _spread}
+
+
+def _subject_source(source):
+    return re.sub(r"\bfirst\((\w+)\)", r"\1", re.sub(r"\bspread\(([\w.()]+), .*\)\)$", r"\1)", source, flags=re.M))
+
+
+class Program:
+    """Grows a line at a time. Each line is tried on an example, and most lines that fail are dropped."""
+
+    def __init__(self, seed):
+        self.random = r = random.Random(seed)
+        self.parameters = {}
+        for k in range(r.randint(1, 3)):
+            self.parameters[f"x{k}"] = ("data", r.choice(DATA_DTYPES), self._dims(r.choice([0, 1, 1, 2, 2, 2, 3, 3])))
+        for k in range(r.randint(1, 2)):
+            self.parameters[f"i{k}"] = ("index", r.choice(INDEX_DTYPES), self._dims(r.choice([0, 1, 1, 1, 1, 2])))
+        self.parameters["m"] = ("data", "?", self.parameters["x0"][2][: r.randint(1, 3)])
+        self.parameters["k"] = ("number", "int", "")
+        self.parameters["s"] = ("number", "float", "")
+        self.layouts = {name: r.choice(LAYOUTS) if r.random() < 0.25 else "c" for name in self.parameters}
+        self.sizes = {dim: r.choice([2, 3, 3, 4, 5, 8, 17, 19, 33]) for dim in "abc"}
+        self.example = self.arguments(self.sizes, seed)
+        self.lines = []
+        self.values = self._run(self.lines)
+        wanted = r.randint(1, 7)
+        for _ in range(60):
+            if len(self.lines) < wanted:
+                self._try_line()
+        made = [name for name in self.values if name.startswith("v")]
+        returned = made[-1:] + r.sample(list(self.values), r.randint(0, 2))
+        self.source = self._source([*self.lines, f"return [{', '.join(returned)}]"])
+
+    def _dims(self, rank):
+        return "".join(self.random.choice("aabbc1") for _ in range(rank))
+
+    def arguments(self, sizes, seed, bad_indices=False):
+        rng, args = np.random.default_rng(seed), []
+        for name, (role, dtype, dims) in self.parameters.items():
+            shape = [sizes.get(dim, 1) for dim in dims]
+            if role == "number":
+                args.append(int(rng.integers(-2, 4)) if dtype == "int" else float(rng.integers(-8, 9)) / 4)
+                continue
+            limit = min(max(min(sizes.values()), 1), 100) + 2 * bad_indices if role == "index" else 6
+            values = rng.integers(0 if dtype[0] == "u" else -limit, limit, shape)
+            args.append(laid_out(np.asarray(values > 0 if dtype == "?" else values).astype(dtype), self.layouts[name]))
+        return args
+
+    def _source(self, lines):
+        return f"def program({', '.join(self.parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+    def _run(self, lines):
+        with warnings.catch_warnings(action="ignore"):
+            return _define(self._source([*lines, "return locals()"]), REFERENCE)(*clone(self.example)[0])
+
+    def _try_line(self):
+        r = self.random
+        name = f"v{len(self.lines)}"
+        line = self._write() if r.random() < 0.35 else f"{name} = {self._expression()}"
+        try:
+            values = self._run([*self.lines, line])
+        except (IndexError, ValueError, TypeError, OverflowError):
+            if r.random() < 0.01:
+                self.lines.append(line.replace(f"{name} = ", ""))
+            return
+        if np.size(values.get(name)) <= 50_000 and np.ndim(values.get(name)) <= 4:
+            self.lines.append(line)
+            self.values = values
+
+    def _array(self, kinds="biuf"):
+        names = [n for n, v in self.values.items() if isinstance(v, np.ndarray | np.generic) and v.dtype.kind in kinds]
+        return self.random.choice(names + names[-2:] * 2 + [n for n in names if n[0] == "x"] * 2) if names else "x0"
+
+    def _operand(self):
+        return self.random.choice([self._array()] * 8 + ["k", "s", "2", "-1", "0.5", "True"])
+
+    def _axis(self, array):
+        rank = max(np.ndim(self.values[array]), 1)
+        return self.random.randrange(-rank, rank)
+
+    def _item(self, array):
+        r = self.random
+
+        def bound():
+            return r.choice(["", "", "", "1", "-1", "2", "-3", "0", "k", "40", f"len({array}) // 2"])
+
+        choices = [
+            *[":"] * 4,
+            *[f"{bound()}:{bound()}:{r.choice(['', '', '', '2', '-1', '-2', '3', 'k'])}"] * 4,
+            *[f"first({self._array('iu') if r.random() < 0.3 else 'i0'})"] * 5,
+            *[f"first({self._array('b')})"] * 3,
+            *[f"{array} > {r.choice(['0', 's'])}", f"np.arange(len({array}))", "i0.reshape(-1)[0]"],
+            *["0", "-1", "1", "k", "None", "...", "...", "[1, 0, 1]", "[[0], [k]]", r.choice(["True", "False", "[]"])],
+        ]
+        return r.choice(choices)
+
+    def _key(self, array):
+        return ", ".join(self._item(array) for _ in range(self.random.choice([1, 1, 1, 2, 2, 3])))
+
+    def _expression(self):
+        r, a, b = self.random, self._array(), self._operand()
+        axis = self._axis(a)
+        axes = r.choice(["None", axis, axis, axis, (axis, self._axis(a))])
+        whole = f"np.where({a} == {a}, {a}, 0).clip(0, 9).astype('i4')"  # sums of these are exact in any order
+        operator = r.choice(["+", "-", "*", "/", "//", "%", "<", ">=", "==", "!=", "&", "|", "^", "+", "*", ">>"])
+        indexing = [f"{a}[{self._key(a)}]"] * 6
+        arithmetic = [
+            *[f"{a} {operator} {b}", f"{b} {operator} {a}"] * 2,
+            f"np.where({self._array()} > 0, {a}, {b})",
+            r.choice([f"abs({a})", f"-{a}", f"~{a}", f"np.sqrt({a})", f"np.logical_and({a}, {b})"]),
+            f"np.{r.choice(['minimum', 'maximum'])}({a} + 0, {b}) + 0",
+            f"{whole}.astype('{r.choice(DATA_DTYPES)}')",
+        ]
+        reductions = [
+            f"{whole}.astype('{r.choice(['f4', 'f8', 'u1'])}').{r.choice(['sum', 'mean'])}({axes})",
+            f"({a} + 0).{r.choice(['max', 'min', 'any', 'all'])}({axes}, keepdims={r.random() < 0.4}) + 0",
+            f"{self._array('biu')}.sum({axes}, keepdims={r.random() < 0.4})",
+        ]
+        others = [
+            f"{a}.T",
+            f"np.swapaxes({a}, 0, {axis})",
+            f"{a}.copy()",
+            r.choice([f"{a}.reshape(-1)", f"{a}.ravel()", f"{a}.reshape(len({a}), -1)", f"{a}.reshape(-1, 2)"]),
+            f"np.broadcast_to({a}, (2, *{a}.shape))",
+            f"np.take({a}, {self._array('iu')}, axis={axis})",
+            f"np.take_along_axis({a}, {self._array('iu')}, axis={axis})",
+            f"np.nonzero({a})[{axis}] + 0",
+            r.choice([f"np.zeros_like({a})", f"np.full({a}.shape, s)", f"np.arange({a}.size)"]),
+        ]
+        return r.choice(r.choice([indexing, indexing, arithmetic, arithmetic, reductions, others]))
+
+    def _write(self):
+        r, a, b = self.random, self._array(), self._operand()
+        key = self._key(a)
+        target, given = self.values[a].dtype, np.asarray(self.values.get(b, 0.5)).dtype
+        if b in self.values and target.kind in "iu" and np.result_type(target, given).kind == "f":
+            b = "3"  # casting a float out of range has no one right answer
+        if b in ("k", "-1") and target.kind == "u":
+            b = "abs(k)"  # of two faults on one line, either may be reported
+        value = f"first({b})" if b in self.values else b
+        method = r.choice(["add", "add", "subtract" if target.kind != "b" else "add", "multiply", "maximum", "minimum"])
+        update = b if b in self.values else f"np.{target.name}(2)"
+        return r.choice(
+            [
+                *[f"{a}[{key}] = {value}"] * 3,
+                f"{a}[{key}] {r.choice('+-*')}= {value}",
+                f"{a}[{key}] = ({a}[{self._key(a)}]).copy()" if r.random() < 0.5 else f"{a}[{key}] = {a}[{key}] * 2",
+                f"{a} {r.choice('+-*')}= {value}",
+                *[f"np.{method}.at({a}, np.s_[{key}], spread({update}, {a}, np.s_[{key}]))"] * 2,
+            ]
+        )
+
+
+def _define(source, names):
+    namespace = {"np": np, **names}
+    exec(source, namespace)
+    return namespace["program"]
+
+
+def check_program(seed, **options):
+    """Gives False if it was refused for the one documented reason that can apply to these programs."""
+    program = Program(seed)
+    r = program.random
+    source = _subject_source(program.source)
+    jitted, reference = ix.jit(_define(source, {}), **options), _define(program.source, REFERENCE)
+    small = {dim: r.choice([0, 1, 1, 2, 3, 7, 20]) for dim in "abc"}
+    same_short = {dim: size if size <= 16 else r.randint(17, 70) for dim, size in program.sizes.items()}
+    large = program.sizes | {r.choice("abc"): r.choice([300, 5000, 40_001])}
+    for number, sizes in enumerate((program.sizes, same_short, small, large, program.sizes)):
+        if _largest_value(program, sizes) > MAX_ELEMENTS:
+            continue
+        args = program.arguments(sizes, seed + number, bad_indices=number == 4)
+        try:
+            check(jitted, *args, reference=reference, result_aliasing=not re.search("reshape|ravel", source))
+        except Exception as error:
+            if isinstance(error, ix.TraceError) and "Whether this reshape is a view" in str(error):
+                return False
+            described = [(a.dtype.str, a.shape, a.strides) if isinstance(a, np.ndarray) else a for a in args]
+            error.add_note(f"seed {seed}\n{source}{dict(zip(program.parameters, described, strict=True))}")
+            raise
+    return True
+
+
+def _largest_value(program, sizes):
+    """A generous guess, from how the example's values would grow."""
+    growth = max(sizes[dim] / program.sizes[dim] for dim in sizes)
+    return max(np.size(value) * max(growth, 1) ** np.ndim(value) ** 0.8 for value in program.values.values())
+
+
+if __name__ == "__main__":
+    first_seed, count = map(int, sys.argv[1:])
+    refused = sum(not check_program(seed) for seed in range(first_seed, first_seed + count))
+    print(f"{count - refused} programs agree with NumPy, {refused} were refused")

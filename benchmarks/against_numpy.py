@@ -8,10 +8,10 @@ import statistics
 import time
 
 import numpy as np
-
-import indexfuse as ix
 from timing import assert_agree, machine, result_of, seconds_per_call, show_time
 from workloads import WORKLOADS
+
+import indexfuse as ix
 
 
 def measure(name):

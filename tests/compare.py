@@ -109,9 +109,9 @@ def run(function, args, kwargs):
     return outcome
 
 
-def check(function, *args, reference=None, ulps=0, result_aliasing=True, **kwargs):
+def check(function, *args, reference=None, ulps=0, result_aliasing=True, compiled=True, **kwargs):
     """Asserts that the jitted `function` does what `reference` does; by default, what it does unjitted."""
-    jitted = function if hasattr(function, "cache_info") else ix.jit(function)
+    jitted = function if hasattr(function, "cache_info") or not compiled else ix.jit(function)
     with warnings.catch_warnings(action="ignore"):
         expected = run(reference or jitted.__wrapped__, args, kwargs)
     with warnings.catch_warnings(action="error"):

@@ -1,6 +1,6 @@
 """Seeded random programs with views, writes and masks, compared with NumPy at several sizes through one cache.
 
-    python tests/random_programs.py FIRST_SEED COUNT
+python tests/random_programs.py FIRST_SEED COUNT
 """
 
 import random
@@ -9,9 +9,9 @@ import sys
 import warnings
 
 import numpy as np
+from compare import LAYOUTS, check, clone, laid_out, run
 
 import indexfuse as ix
-from compare import LAYOUTS, check, clone, laid_out
 
 DATA_DTYPES = ["f4", "f4", "f4", "f8", "f2", "i8", "i4", "i2", "u1", "i1", "u4", "u8", "?"]
 INDEX_DTYPES = ["i8", "i8", "i4", "i2", "i1", "u1", "u2", "u4", "u8"]
@@ -207,6 +207,26 @@ def check_program(seed, **options):
             error.add_note(f"seed {seed}\n{source}{dict(zip(program.parameters, described, strict=True))}")
             raise
     return True
+
+
+def as_writes(seed):
+    """The program as (function, reference, arguments), with its results written to arguments; None if it raises."""
+    program = Program(seed)
+
+    def writing(function):
+        def write_results(results, *args):
+            for result, value in zip(results, function(*args), strict=True):
+                result[...] = value
+
+        return write_results
+
+    reference = _define(program.source, REFERENCE)
+    with warnings.catch_warnings(action="ignore"):
+        outcome = run(reference, tuple(program.example), {})
+    if outcome.error:
+        return None
+    results = [np.zeros_like(value) for value in outcome.result]
+    return writing(_define(_subject_source(program.source), {})), writing(reference), (results, *program.example)
 
 
 def _largest_value(program, sizes):

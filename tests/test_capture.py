@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from compare import assert_identical, check, seq
 from numpy import take
 
 import indexfuse as ix
-from compare import assert_identical, check, seq
 
 TABLE, SCALE, LOG = seq(4), 2.0, []
 SETTINGS = {"rows": [0, 1], "mode": "double"}
@@ -147,8 +147,19 @@ def test_type_tests_see_the_real_types():
     def program(x, n, f, items):
         return (
             [isinstance(x, np.ndarray), type(x) is np.ndarray, isinstance(x[0], np.floating), np.isscalar(n)],
-            [isinstance(n, int), type(n) is int, isinstance(f, int | float), isinstance(len(x), int), type(items) is list],
-            [x.dtype == np.float32, np.issubdtype(x.dtype, np.floating), np.finfo(x.dtype).eps, {3: "a", 4: "b"}[len(x)]],
+            [
+                isinstance(n, int),
+                type(n) is int,
+                isinstance(f, int | float),
+                isinstance(len(x), int),
+                type(items) is list,
+            ],
+            [
+                x.dtype == np.float32,
+                np.issubdtype(x.dtype, np.floating),
+                np.finfo(x.dtype).eps,
+                {3: "a", 4: "b"}[len(x)],
+            ],
             [f"{n}", math.exp(f), (n > 1) is True, hasattr(x, "shape"), hasattr(n, "shape"), callable(x)],
         )
 

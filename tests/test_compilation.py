@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-
-import indexfuse as ix
 import workloads
 from compare import check, seq
 from timing import assert_agree, result_of
+
+import indexfuse as ix
 
 
 def test_a_thousand_sizes_give_one_compile():

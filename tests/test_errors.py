@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from compare import check, seq
 
 import indexfuse as ix
-from compare import check, seq
 
 GOOD, BAD = np.array([0, 1]), np.array([1, 7])
 
@@ -67,7 +67,9 @@ def _index_from_a_write(x, i):
     return x[x[:, 0].astype(int) // 2]
 
 
-@pytest.mark.parametrize("function", [_unused, _sliced_away, _no_columns, _constant_source, _after_a_write, _index_from_a_write])
+@pytest.mark.parametrize(
+    "function", [_unused, _sliced_away, _no_columns, _constant_source, _after_a_write, _index_from_a_write]
+)
 def test_every_index_is_checked_before_any_write(function):
     jitted = ix.jit(function)
     check(jitted, seq(3, 2), GOOD * 0)

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from compare import INTEGERS, LAYOUTS, check, laid_out, seq
 
 import indexfuse as ix
-from compare import INTEGERS, LAYOUTS, check, laid_out, seq
 
 BOUNDS = [None, *range(-6, 7), 2**63 - 1, -(2**63), 2**70]
 STEPS = [None, 1, 2, 3, -1, -2, -3, 2**63 - 1, -(2**63), 0]
@@ -47,7 +47,15 @@ MASK5, MASK7, MASK56 = np.arange(5) % 2 == 0, np.arange(7) % 3 == 0, seq(5, 6) %
 KEYS = [
     *[(), 0, -5, 5, ..., None, True, False, np.True_, np.array(True), np.array(1), np.int8(1), [], [[]], range(2)],
     *[[0, 2], [[0, 1], [2, 3]], [True, False, True, False, True], [INDEX, INDEX], [np.array(0), np.array(1)]],
-    *[MASK5, MASK56, np.zeros(0, bool), (MASK56, INDEX[:1]), (..., MASK7), (MASK5, slice(None), MASK7), (MASK5, COLUMN)],
+    *[
+        MASK5,
+        MASK56,
+        np.zeros(0, bool),
+        (MASK56, INDEX[:1]),
+        (..., MASK7),
+        (MASK5, slice(None), MASK7),
+        (MASK5, COLUMN),
+    ],
     *[(1, 2, 3), (1, 2, 3, ...), (1, 2, np.array(3)), (np.array(0), slice(None), INDEX), (0, ..., INDEX), (9, [])],
     *[np.s_[0, :, INDEX], np.s_[:, INDEX, ..., INDEX], np.s_[:, 0, None, INDEX], np.s_[0, :, True], ([9], [])],
     *[np.s_[:, COLUMN, INDEX], np.s_[COLUMN, ::-2, INDEX], np.s_[[9], 0:0], (True, False), (True, INDEX, True)],

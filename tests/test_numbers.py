@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 import pytest
+from compare import BFLOAT16, DTYPES, FLOATS, assert_identical, check, seq
 
 import indexfuse as ix
-from compare import BFLOAT16, DTYPES, FLOATS, assert_identical, check, seq
 from indexfuse.trace.scalars import UFUNCS
 
 
@@ -161,10 +161,22 @@ def test_results_do_not_depend_on_the_thread_count():
 @pytest.mark.parametrize(
     "expression",
     [
-        *["np.arange(n)", "np.arange(n, -3, -2)", "np.arange(0.5, n, 0.1)", "np.arange(n, dtype='f2')", "np.arange(1, 5, n)"],
+        *[
+            "np.arange(n)",
+            "np.arange(n, -3, -2)",
+            "np.arange(0.5, n, 0.1)",
+            "np.arange(n, dtype='f2')",
+            "np.arange(1, 5, n)",
+        ],
         *["np.zeros((n, 2), int)", "np.ones(n, bool)", "np.full((n, 3), x)", "np.full(n, 2.5)", "np.full_like(x, n)"],
         *["np.empty((n, 2)).shape", "np.empty_like(x).dtype", "np.ones_like(x, dtype=np.uint8, shape=n)"],
-        *["np.array([[1, n], [2.5, 4]])", "np.array([x, x * n])", "np.asarray(x)", "np.float32(n) * x[0]", "np.int8(x)"],
+        *[
+            "np.array([[1, n], [2.5, 4]])",
+            "np.array([x, x * n])",
+            "np.asarray(x)",
+            "np.float32(n) * x[0]",
+            "np.int8(x)",
+        ],
         *["x.reshape(n, -1)", "np.expand_dims(x, n)", "x[None].squeeze()", "np.moveaxis(x[None], 0, n)", "x.flatten()"],
         *["np.add(x, n, out=x, where=x > 1)", "np.clip(x, None, n)", "np.where(x > n)", "x[np.s_[::n]]", "x[n].item()"],
     ],

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from compare import INTEGERS, assert_identical, check, seq
 
 import indexfuse as ix
-from compare import INTEGERS, assert_identical, check, seq
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

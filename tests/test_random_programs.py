@@ -1,8 +1,19 @@
-import pytest
+from functools import partial
 
-from random_programs import check_program
+import pytest
+from compare import check
+from interpreter import interpret
+from random_programs import as_writes, check_program
 
 
 @pytest.mark.parametrize("first", range(0, 600, 20))
 def test_random_programs_agree_with_numpy(first):
     assert sum(check_program(seed) for seed in range(first, first + 20)) >= 18
+
+
+def test_the_graph_alone_agrees_with_numpy():
+    checked = 0
+    for function, reference, args in filter(None, map(as_writes, range(150))):
+        check(partial(interpret, function), *args, reference=reference, compiled=False)
+        checked += 1
+    assert checked >= 120

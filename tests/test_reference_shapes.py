@@ -5,10 +5,10 @@ import operator
 
 import numpy as np
 import pytest
-
-import indexfuse as ix
 from compare import BFLOAT16, assert_identical, check, seq
 from reference_shapes import BROADCASTS, EMBEDDINGS, INDEX_SELECTS, SLICES, sliced
+
+import indexfuse as ix
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i4"])

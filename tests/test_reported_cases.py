@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-
-import indexfuse as ix
 from compare import check
 from reported_cases import BIG_CASES, CASES, RAISES
+
+import indexfuse as ix
 
 
 @pytest.mark.parametrize(("name", "url", "function", "make_args"), CASES, ids=[case[0] for case in CASES])

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from compare import LAYOUTS, check, laid_out, seq
 
 import indexfuse as ix
-from compare import LAYOUTS, check, laid_out, seq
 
 
 def test_a_view_sees_later_writes_and_a_copy_does_not():

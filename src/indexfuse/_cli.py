@@ -11,7 +11,9 @@ from indexfuse.backends.cpu import target
 def info() -> None:
     host = target.host()
     print(f"indexfuse {indexfuse.__version__}, NumPy {version('numpy')}, llvmlite {version('llvmlite')}")
-    print(f"cpu: {host.cpu} ({host.triple}), {host.vector_bytes * 8}-bit vectors, {indexfuse.get_num_threads()} threads")
+    print(
+        f"cpu: {host.cpu} ({host.triple}), {host.vector_bytes * 8}-bit vectors, {indexfuse.get_num_threads()} threads"
+    )
 
 
 def main() -> None:

@@ -39,7 +39,7 @@ def trace_scalar(value: Any, name: str) -> TracedArray:
 def trace_array(array: Any, name: str, twin: TracedArray | None, specialise: bool) -> TracedArray:
     """`twin` is an earlier argument with the same memory. With `specialise`, short axes become constants."""
     recording = current()
-    address = recording.param(name, None)
+    address = recording.param(name, array)
     flags = recording.param(f"{name}.flags", array.flags.num, INT64)
     sizes = [recording.param(f"{name}.shape[{k}]", size, is_size=True) for k, size in enumerate(array.shape)]
     strides = tuple(recording.param(f"{name}.strides[{k}]", stride) for k, stride in enumerate(array.strides))

@@ -67,7 +67,12 @@ class Mirrors:
             bases = tuple(base if base is tuple and keeps_tuple else self.of(base) for base in cls.__bases__)
             members: dict[str, Any] = {"_real": cls}
             for name, member in vars(cls).items():
-                if name in _COPIED or member is None or isinstance(member, _TupleField) or (name in _COPIED_FOR_TUPLES and "_fields" in vars(cls)):
+                if (
+                    name in _COPIED
+                    or member is None
+                    or isinstance(member, _TupleField)
+                    or (name in _COPIED_FOR_TUPLES and "_fields" in vars(cls))
+                ):
                     members[name] = member
                 elif name not in _MACHINERY and not isinstance(member, MemberDescriptorType | GetSetDescriptorType):
                     members[name] = (_Property if isinstance(member, property) else _Member)(self._capture, cls, name)

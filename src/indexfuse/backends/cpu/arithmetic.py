@@ -74,8 +74,6 @@ def cast(function: Function, value: Value, source: DType, dtype: DType) -> Value
         return function.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
     if source.kind == "f":
         value = _float_to_integer(function, value, dtype)
-    if value.element == element:
-        return value
     narrows = int(element[1:]) < int(value.element[1:])
     return function.convert("trunc" if narrows else "sext" if source.kind == "i" else "zext", value, element)
 

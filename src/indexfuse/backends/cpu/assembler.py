@@ -114,6 +114,8 @@ class Function:
 
     def convert(self, instruction: str, value: Value, element: str, lanes: int | None = None) -> Value:
         lanes = lanes or value.lanes
+        if (element, lanes) == (value.element, value.lanes):
+            return value
         return self.pure(f"{instruction} {value} to {vector_type(element, lanes)}", element, lanes, value)
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:

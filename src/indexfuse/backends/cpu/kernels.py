@@ -135,9 +135,12 @@ class _Emitter:
                 end = function.binary("add", start, whole)
             with function.range(start, end, width) as position:
                 first = function.intrinsic("smin", position, last) if self._nest.overlaps and width > 1 else position
-                self._values.bind_row(loop, first, width)
                 self._look_ahead(loop, first, function.binary("add", last, constant(1)))
-                self.level(depth + 1)
+                for step in range(width if self._nest.unrolled else 1):
+                    with function.scope():
+                        point = function.binary("add", first, constant(step))
+                        self._values.bind_row(loop, point, 1 if self._nest.unrolled else width)
+                        self.level(depth + 1)
             start = end
 
     def _store(self) -> None:

@@ -107,7 +107,7 @@ def compress_store(function: Function, place: Place, value: Value, mask: Value, 
     """Stores the lanes that the mask keeps side by side, but no more than `room` of them. Gives how many."""
     bits = function.bits(mask)
     packed = _compress(function, _as_stored(function, value, place.buffer), mask, target)
-    count = function.intrinsic("smin", function.convert("zext", function.intrinsic("ctpop", bits), "i64"), room)
+    count = function.intrinsic("smin", function.intrinsic("ctpop", function.convert("zext", bits, "i64")), room)
     is_tight = function.binary("icmp slt", room, constant(value.lanes))
     with function.when(function.binary("xor", is_tight, constant(1, "i1"))):
         function.line(f"store {packed}, {place.base}, align 1")  # the lanes past the count are overwritten next

@@ -38,6 +38,7 @@ class Nest:
     row: Expr | None = None
     widths: tuple[int, ...] = (1,)  # widest first; each takes what the one before left over
     column: Expr | None = None
+    unrolled: bool = False  # the points of a width are scalars, one after another
     overlaps: bool = False  # the last vector may redo points of the one before, instead of leaving a tail
     reduction_widths: tuple[tuple[Expr, int], ...] = ()  # reductions with a vector along their own last loop
     # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
@@ -135,7 +136,7 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     along = [r for r in reductions if not (_is_short(r.args[-1]) and extent(r.args[-1]).value < 8)]
     nest = replace(nest, reduction_widths=tuple((r, _width(r.args[:2], r.args[-1], target, 2)) for r in along))
     if not kernel.loops or not _can_be_vector(kernel, kernel.loops[-1], reductions):
-        return nest
+        return _unrolled(nest) if kernel.loops and not reductions and len(kernel.loads()) <= 3 else nest
     last = kernel.loops[-1]
     across = [r for r in reductions if last in r.variables]
     loads = find(across, "load")
@@ -149,6 +150,8 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         if row and regular and fits and not kernel.counter and not reductions and row not in kernel.ordered:
             return replace(nest, row=row, widths=(min(rows, 16), 1), column=last, overlaps=_is_idempotent(kernel))
         return replace(nest, column=last)
+    if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
+        return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work
     width = _width(exprs, last, target)
     if across:
         # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
@@ -157,6 +160,10 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     else:
         widths = (_width(exprs, last, target, 2), 1) if nest.lookahead else (width, 1)
     return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
+
+
+def _unrolled(nest: Nest) -> Nest:
+    return replace(nest, row=nest.kernel.loops[-1], widths=(4, 1), unrolled=True)
 
 
 def _can_be_vector(kernel: Kernel, loop: Expr, reductions: list[Expr]) -> bool:

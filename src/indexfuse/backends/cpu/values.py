@@ -10,7 +10,7 @@ import numpy as np
 
 from indexfuse.backends.cpu import memory
 from indexfuse.backends.cpu.arithmetic import cast, element_type, operate
-from indexfuse.backends.cpu.assembler import Function, Value, constant, constants
+from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant, constants
 from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.memory import Place
 from indexfuse.ir import build
@@ -145,10 +145,10 @@ class Values:
         if op == "load":
             self.prefetch(expr)
             return memory.load(function, self.place(expr), hoist=expr.value is not self.written)
-        if op in ("reduce", "index", "require"):
+        if op in ("reduce", "index", "clamp", "require"):
             operands = [self.of(operand).level for operand in self._operands(expr)]
             with function.at(max(function.guard_level, self._level(expr), *operands)):
-                return self._reduce(self, expr) if op == "reduce" else self._checked(expr)
+                return self._reduce(self, expr) if op == "reduce" else self._valid(expr)
         span = self.tile.span(expr)
         args = [self.spread(arg, span) for arg in expr.args]
         if op == "select":
@@ -157,10 +157,6 @@ class Values:
             return cast(function, args[0], expr.args[0].dtype, expr.dtype)
         if op == "bitcast":
             return function.convert("bitcast", args[0], element_type(expr.dtype))
-        if op == "clamp":
-            last = function.binary("sub", args[1], constant(1, "i64", args[1].lanes))
-            clamped = function.intrinsic("umin", self._wrapped(expr, *args), last)
-            return clamped._replace(level=max(clamped.level, function.guard_level))
         if len(args) <= 2:
             return operate(function, op, expr.args[0].dtype, *args)
         # The terms that change least are combined first, so that their sum leaves the inner loops.
@@ -177,10 +173,28 @@ class Values:
         is_negative = function.binary("icmp slt", value, constant(0, "i64", value.lanes))
         return function.select(is_negative, function.binary("add", value, size), value)
 
-    def _checked(self, expr: Expr) -> Value:
+    def _valid(self, expr: Expr) -> Value:
+        """A scalar index is nearly always in range as it is, which one branch can tell."""
+        function = self.function
+        general = self._clamped if expr.op == "clamp" else self._checked
+        if expr.op == "require" or self.tile.span(expr) != (1, 1):
+            return general(expr)._replace(level=function.depth)  # so that no load by it is moved above this place
+        value, size = map(self.of, expr.args)
+        result = Variable(function, value)
+        with function.when(function.binary("icmp uge", value, size), rare=True):
+            result.set(general(expr, function.here(f"freeze {value}", "i64")))
+        return result.get()
+
+    def _clamped(self, expr: Expr, value: Value | None = None) -> Value:
+        own, size = (self.spread(arg, self.tile.span(expr)) for arg in expr.args)
+        last = self.function.binary("sub", size, constant(1, "i64", size.lanes))
+        return self.function.intrinsic("umin", self._wrapped(expr, value or own, size), last)
+
+    def _checked(self, expr: Expr, value: Value | None = None) -> Value:
         """Leaves the kernel if a lane that takes part fails."""
         function, span, mask = self.function, self.tile.span(expr), self.tile.mask
         args = [self.spread(arg, span) for arg in expr.args]
+        args[0] = value or args[0]
         if expr.op == "index":
             result = self._wrapped(expr, *args)
             fails = function.binary("icmp uge", result, args[1])
@@ -198,7 +212,7 @@ class Values:
             for position, word in enumerate((constant(expr.value.number), *details)):
                 function.store(word, function.address(FAILURE, constant(position), "i64"))
             function.exit(constant(1, "i32"))
-        return result._replace(level=function.depth)  # so that no load by it is moved above the check
+        return result
 
     def _split(self, offset: Expr) -> _Offset:
         tile = self.tile

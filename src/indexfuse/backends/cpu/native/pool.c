@@ -1,6 +1,6 @@
 /* The thread pool. The caller claims tasks along with the workers, and waits only for tasks that one has begun,
  * so a worker that is asleep or has lost its core delays nothing. */
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -30,7 +30,8 @@ static atomic_flag busy = ATOMIC_FLAG_INIT;
 static _Alignas(64) _Atomic int64_t unclaimed;
 static _Alignas(64) _Atomic int64_t unfinished, first_failed;
 static atomic_int threads = 1, sleepers;
-static int workers;
+static pthread_t workers[MAX_THREADS];
+static int worker_count, avoided_core = -1;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -90,15 +91,27 @@ static void *worker(void *argument) {
 
 /* If a thread cannot be made, the others do its share. Signals stay with the host's own threads. */
 static void hire_workers(void) {
-    if (workers + 1 >= threads) return;
+    if (worker_count + 1 >= threads) return;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; workers + 1 < threads; workers++) {
-        if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)(workers + 1))) break;
-        pthread_detach(thread);
+    for (; worker_count + 1 < threads; worker_count++) {
+        if (pthread_create(&workers[worker_count], NULL, worker, (void *)(intptr_t)(worker_count + 1))) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    avoided_core = -1;
+}
+
+/* Linux often wakes a thread on the core of the one that woke it, where the two would only take turns. */
+static void keep_workers_off_this_core(void) {
+#ifdef __linux__
+    int core = sched_getcpu();
+    cpu_set_t allowed;
+    if (core == avoided_core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    if (CPU_COUNT(&allowed) > 1) CPU_CLR(core, &allowed);
+    for (int k = 0; k < worker_count; k++) pthread_setaffinity_np(workers[k], sizeof allowed, &allowed);
+    avoided_core = core;
+#endif
 }
 
 static void divide(Job *into, int64_t wanted) {
@@ -127,6 +140,7 @@ int runtime_launch(Runtime *runtime, Kernel kernel, const int64_t *frame, const 
         return kernel(frame, box, &runtime->failure);
     }
     hire_workers();
+    keep_workers_off_this_core();
     job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank};
     divide(&job, wanted);
     first_failed = unfinished = job.tasks;
@@ -148,7 +162,7 @@ int runtime_launch(Runtime *runtime, Kernel kernel, const int64_t *frame, const 
 static void forget_workers(void) {
     pthread_mutex_init(&lock, NULL);
     pthread_cond_init(&wake, NULL);
-    workers = sleepers = 0;
+    worker_count = sleepers = 0;
     unclaimed = 0;
     atomic_flag_clear(&busy);
 }

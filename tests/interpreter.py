@@ -1,0 +1,76 @@
+"""A slow interpreter of Graphs. If it agrees with NumPy and the kernels do not, the fault lies after the tracer."""
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.expr import walk
+from indexfuse.ir.graph import Input, Nonzero, Reduce, Scatter, Size, Table
+from indexfuse.ir.operations import OPERATIONS
+from indexfuse.trace.tracer import trace
+
+
+def interpret(function, *args):
+    """Writes the function's arguments as its Graph says. It must have no bad index."""
+    traced = trace(function, args, {}, specialise=True)
+    if traced.error:
+        raise traced.error
+    arrays = {param.value.number: value for param, value in traced.examples.items() if isinstance(value, np.ndarray)}
+    interpreter = _Interpreter(traced.examples, arrays)
+    with np.errstate(all="ignore"):
+        for node in traced.graph.nodes:
+            interpreter.nodes[node] = interpreter.node(node)
+    for argument, value in traced.graph.writes:
+        arrays[argument.buffer.number][...] = interpreter.nodes[value]
+
+
+class _Interpreter:
+    def __init__(self, params, arrays):
+        self.params, self.arrays, self.nodes = params, arrays, {}
+
+    def over(self, shape, root):
+        """`root` at every point of `shape`."""
+        sizes = [int(self.over((), size)) for size in shape]
+        if 0 in sizes:
+            return np.zeros(sizes, root.dtype.numpy)
+        values = dict(zip(build.axes(shape), np.indices(sizes, sparse=True), strict=True))
+        for expr in walk([root], lambda e: e not in values):
+            values[expr] = np.asarray(self._expr(expr, [values[arg] for arg in expr.args])).astype(expr.dtype.numpy)
+        return np.broadcast_to(values[root], sizes)
+
+    def _expr(self, expr, args):
+        if expr.op in OPERATIONS:
+            result = OPERATIONS[expr.op].compute(*args[:2])
+            for arg in args[2:]:
+                result = OPERATIONS[expr.op].compute(result, arg)
+            return result
+        return {
+            "const": lambda: np.array(expr.value, expr.dtype.numpy),
+            "param": lambda: self.params[expr],
+            "size": lambda: len(self.nodes[expr.value]) if isinstance(expr.value, Nonzero) else self.nodes[expr.value],
+            "read": lambda: self.nodes[expr.value][tuple(args)],
+            "index": lambda: np.where(args[0] < 0, args[0] + args[1], args[0]),
+            "require": lambda: args[0],
+            "select": lambda: np.where(*args),
+            "cast": lambda: args[0],
+            "bitcast": lambda: args[0].view(expr.dtype.numpy),
+        }[expr.op]()
+
+    def node(self, node):
+        if isinstance(node, Input):
+            return self.arrays[node.buffer.number].astype(node.dtype.numpy)
+        if isinstance(node, Table):
+            elements = [self.over((), element) for element in node.elements]
+            return np.array(elements, node.dtype.numpy).reshape([size.value for size in node.shape])
+        body = self.over(node.domain, node.body)
+        if isinstance(node, Reduce):
+            start = build.identity(node.op, node.dtype).value
+            return np.asarray(OPERATIONS[node.op].compute.reduce(body, node.reduced, body.dtype, initial=start))
+        if isinstance(node, Scatter):
+            result = self.nodes[node.base].copy()[None]
+            key = (np.zeros(body.size, int), *[self.over(node.over, coord).flatten() for coord in node.coords])
+            if node.op:
+                OPERATIONS[node.op].compute.at(result, key, body.flatten())
+            else:
+                result[key] = body.flatten()
+            return result[0, ...]
+        return np.flatnonzero(body) if isinstance(node, Nonzero) else body[()] if isinstance(node, Size) else body

@@ -1,0 +1,66 @@
+"""The docs, the example, the command line and the package, as a user meets them."""
+
+import doctest
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import indexfuse as ix
+from indexfuse import _jit, _operations
+from indexfuse.trace.protocols import IMPLEMENTATIONS
+
+ROOT = Path(__file__).parent.parent
+
+
+def output_of(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_docs(page):
+    text = page.read_text()
+    for block in re.findall(r"```python\n(.*?)```", text, re.S):
+        exec(block, {})
+    assert not doctest.testfile(str(page), module_relative=False, optionflags=doctest.ELLIPSIS).failed
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+def test_docstrings():
+    functions = [_jit.jit, *[getattr(_operations, name).__wrapped__ for name in ("index_select", "embedding", "div")]]
+    runner = doctest.DocTestRunner()
+    for function in functions:
+        runner.run(doctest.DocTestParser().get_doctest(function.__doc__, dict(vars(_operations)), "", "", 0))
+    assert runner.tries >= 5 and not runner.failures
+
+
+def test_the_docs_list_exactly_what_is_supported():
+    ours, numpys = (ROOT / "docs/functions.md").read_text().split("## NumPy")
+    listed = re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|.*", numpys, re.M)))
+    assert {eval(f"np.{name}", {"np": np}) for name in listed} == set(filter(callable, IMPLEMENTATIONS))
+    assert all(f"`{name}" in ours for name in ix.__all__)
+
+
+def test_the_example_matches_numpy_on_real_weights():
+    assert "bit for bit" in output_of(sys.executable, ROOT / "examples/gpt2_embedding.py")
+
+
+def test_the_thread_count_can_come_from_the_environment():
+    info = output_of(sys.executable, "-m", "indexfuse", "info", env=os.environ | {"INDEXFUSE_NUM_THREADS": "5"})
+    assert "5 threads" in info
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__"))
+    output_of(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    [wheel] = tmp_path.glob("*.whl")
+    output_of(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    assert str(tmp_path) in output_of(sys.executable, "-c", "import indexfuse; print(indexfuse.__file__)", **options)
+    assert output_of(tmp_path / "site/bin/indexfuse", "demo", **options).count("same result") == 4

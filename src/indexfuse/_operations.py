@@ -114,7 +114,7 @@ def div(a: Any, b: Any, *, rounding_mode: str | None = None, out: Any = None) ->
     if rounding_mode != "trunc":
         return apply_ufunc(np.floor_divide if rounding_mode else np.divide, a, b, out=target)
     operands = [operand(a), operand(b)]
-    dtype = np.promote_types(promoted(*operands), np.int8) if promoted(*operands) == bool else promoted(*operands)
+    dtype = np.promote_types(promoted(*operands), np.int8) if promoted(*operands).kind == "b" else promoted(*operands)
     kind = scalar_type(dtype)
     if not kind.is_integer:
         return apply_ufunc(np.trunc, apply_ufunc(np.divide, a, b), out=target)

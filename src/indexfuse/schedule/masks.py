@@ -30,9 +30,9 @@ def predicate(kernel: Kernel, position: Expr, mask: Expr, offsets: Buffer) -> Ke
     dense = tuple(build.variable(f"m{axis}", size) for axis, size in enumerate(shape))
     to_dense = build.substituter({position: build.ravel(dense, shape)})
     if ordinal not in kernel.loops:
-        body, _, _, *others = kernel.value.args
+        term, _, _, *others = kernel.value.args
         return replace(
-            kernel, value=build.reduce(kernel.value.value, to_dense(body), (*dense, *others), to_dense(mask))
+            kernel, value=build.reduce(kernel.value.value, to_dense(term), (*dense, *others), to_dense(mask))
         )
 
     counter, loops = None, build.loops_of(dense)

@@ -184,10 +184,15 @@ def _is_two(value: Any) -> bool:
     return (value.python_type() if isinstance(value, Traced) else type(value)) is int and bool(value == 2)
 
 
-_UNARY_OPERATORS = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_UNARY_OPERATORS: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
 
 for _name, _ufunc in (COMPARISON_OPERATORS | _UNARY_OPERATORS).items():
     setattr(TracedArray, f"__{_name}__", _operator(_ufunc, ""))
-for _name, _ufunc in {**ARITHMETIC_OPERATORS, "matmul": np.matmul}.items():
+for _name, _ufunc in (ARITHMETIC_OPERATORS | {"matmul": np.matmul}).items():
     for _form in ("", "r", "i"):
         setattr(TracedArray, f"__{_form}{_name}__", _operator(_ufunc, _form))

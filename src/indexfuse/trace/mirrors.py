@@ -18,7 +18,7 @@ _MACHINERY = {
     *("__dict__", "__weakref__", "__slots__", "__class__", "__init_subclass__", "__class_getitem__", "__del__"),
     *("__abstractmethods__", "_abc_impl", "__subclasshook__", "__set_name__", "__orig_bases__", "__classcell__"),
 }
-_TupleField = type(namedtuple("Example", "field").field)
+_TupleField = type(vars(namedtuple("Example", "field"))["field"])
 _COPIED = {"__module__", "__doc__", "__match_args__"}
 _COPIED_FOR_TUPLES = {"__new__", "__repr__", "_make", "_replace", "_asdict", "_fields", "_field_defaults"}
 
@@ -97,6 +97,7 @@ class Mirrors:
                 refuse_side_effect(f"the attribute {found.name}.{name}")
 
         members = {"_real": real, "__getattribute__": get, "__setattr__": change, "__delattr__": change}
-        instance: Any = object.__new__(Mirror(real.__name__, (mirror,), members))
+        cls: Any = Mirror(real.__name__, (mirror,), members)
+        instance = object.__new__(cls)
         capture.must_not_change.append((object.__getattribute__(instance, "__dict__"), {}, f"the object {found.name}"))
         return instance

@@ -55,13 +55,13 @@ class Number(Traced):
         return getattr(self.concrete(), name)
 
     def __pos__(self) -> Any:
-        return self * 1
+        return operator.mul(self, 1)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return operator.mul(self, -1)
 
     def __invert__(self) -> Any:
-        return ~self.concrete() if self.expr.dtype is FLOAT64 else -1 - self
+        return ~self.concrete() if self.expr.dtype is FLOAT64 else operator.sub(-1, self)
 
     def __abs__(self) -> Any:
         if self.expr.dtype is FLOAT64:
@@ -215,7 +215,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool) -> Callable[[Number, 
     return method
 
 
-COMPARISON_OPERATORS = {
+COMPARISON_OPERATORS: dict[str, np.ufunc] = {
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
@@ -223,7 +223,7 @@ COMPARISON_OPERATORS = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
-ARITHMETIC_OPERATORS = {
+ARITHMETIC_OPERATORS: dict[str, np.ufunc] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

@@ -44,7 +44,7 @@ class Recording:
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
         self._evaluated: dict[Expr, Any] = {}
         self._resolve = build.substituter({})
-        self._shared_nodes: dict[Hashable, Any] = {}
+        self._shared_nodes: dict[tuple[Any, ...], Any] = {}
         self._shared_sites: dict[Hashable, Site] = {}
 
     def param(self, name: str, example: Any, dtype: DType = INDEX, *, is_size: bool = False) -> Expr:

@@ -72,7 +72,7 @@ class Foreign(StandIn):
 
 class _Type(StandIn):
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> Any:
         """By this attribute NumPy accepts the stand-in wherever it takes a dtype."""
         return np.dtype(self._real)
 

@@ -30,12 +30,12 @@ class Access:
 def read_node(node: Node, coords: Exprs) -> Expr:
     """Sees through nodes that read no array, so that `arange` is a coordinate and a constant is a constant."""
     if isinstance(node, Table) and all(coord.op == "const" for coord in coords):
-        position = build.ravel(coords, node.shape).value
+        position: int = build.ravel(coords, node.shape).value
         if 0 <= position < len(node.elements):
             return node.elements[position]
-    elif isinstance(node, Map) and operations_in(node.body).isdisjoint(("read", "index", "require")):
-        if not node.shape or sum(1 for _ in walk([node.body])) <= _MAX_INLINED_SIZE:
-            return build.at_coords(node.shape, coords)(node.body)
+    if isinstance(node, Map) and operations_in(node.body).isdisjoint(("read", "index", "require")):
+        is_small = not node.shape or sum(1 for _ in walk([node.body])) <= _MAX_INLINED_SIZE
+        return build.at_coords(node.shape, coords)(node.body) if is_small else node.read(coords)
     return node.read(coords)
 
 

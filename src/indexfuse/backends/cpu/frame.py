@@ -11,7 +11,8 @@ class Frame:
     def __init__(self, plan: Plan, params: int) -> None:
         buffers = [step.buffer for step in plan.steps if isinstance(step, Allocate)]
         sizes = [step.size for step in plan.steps if isinstance(step, ReadSize)]
-        self._words: dict[Buffer | Expr, int] = {item: params + k for k, item in enumerate([*buffers, *sizes])}
+        items: list[Buffer | Expr] = [*buffers, *sizes]
+        self._words = {item: word for word, item in enumerate(items, params)}
         self.buffers = range(params, params + len(buffers))
         self.first_number = params + len(self._words)
         self.numbers = [*plan.numbers]

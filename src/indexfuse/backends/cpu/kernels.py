@@ -33,7 +33,7 @@ class _Emitter:
         self._function, self._nest, self._kernel, self._target = function, nest, nest.kernel, target
         self._values = Values(function, frame, partial(reductions.reduce, dict(nest.reduction_widths)))
         kernel = nest.kernel
-        self._values.written = kernel.target and kernel.target.value
+        self._values.written = kernel.target.value if kernel.target else None
         self._values.ahead = nest.lookahead.offsets if nest.lookahead else {}
         self._loops = tuple(loop for loop in kernel.loops if loop is not nest.column)
         deciding = kernel.where.variables | {kernel.counter and kernel.counter.loop}
@@ -152,4 +152,5 @@ class _Emitter:
         span = tile.span(kernel.target, kernel.value, kernel.where)
         value = values.spread(kernel.value, span)
         values.prefetch(kernel.target, to_write=True)
-        memory.store(function, values.place(kernel.target, span), value, tile.mask and values.spread(tile.mask, span))
+        mask = values.spread(tile.mask, span) if tile.mask else None
+        memory.store(function, values.place(kernel.target, span), value, mask)

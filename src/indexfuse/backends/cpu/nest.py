@@ -85,10 +85,9 @@ def _is_short(loop: Expr) -> bool:
 
 def _owned(kernel: Kernel) -> tuple[Expr, Expr] | None:
     """Worth it where each point writes a row, as every thread has to read all the indices."""
-    first, *others = kernel.loops or [None]
-    if kernel.ordered != {first} or kernel.where is not TRUE or not kernel.target or not others:
+    if len(kernel.loops) < 2 or kernel.ordered != {kernel.loops[0]} or kernel.where is not TRUE or not kernel.target:
         return None
-    row = build.volume(others)
+    first, row = kernel.loops[0], build.volume(kernel.loops[1:])
     if row.op == "const" and row.value < _SHORT_AXIS:
         return None
     atoms = [atom for product in terms(kernel.target.args[0]) for atom in product]

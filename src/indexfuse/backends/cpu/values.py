@@ -238,7 +238,7 @@ class Values:
         offsets = [
             row * offset.per_row + column * offset.per_column for row in range(rows) for column in range(columns)
         ]
-        varying = offset.varying and self.spread(offset.varying, (rows, columns))
+        varying = self.spread(offset.varying, (rows, columns)) if offset.varying else None
         return Place(load.value, base, offsets, varying, offset.scale)
 
     def prefetch(self, load: Expr, *, to_write: bool = False) -> None:

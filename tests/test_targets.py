@@ -48,7 +48,7 @@ def test_other_x86_targets(chosen, monkeypatch):
 
 def _emitted(function, args, chosen):
     traced = trace(function, args, {}, specialise=True)
-    return traced, emit(_pipeline.schedule(traced.graph), traced.signature.words, chosen)
+    return traced, emit(_pipeline.schedule(traced.graph, "cpu"), len(traced.signature.params), chosen)
 
 
 def test_workloads_compile_to_avx512():

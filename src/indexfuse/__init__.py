@@ -3,17 +3,21 @@
 The names in `__all__` are the whole public interface.
 """
 
+from indexfuse._array import Array, asarray
 from indexfuse._devices import devices, get_num_threads, set_num_threads
 from indexfuse._errors import DeviceError, TraceError
+from indexfuse._failures import synchronize
 from indexfuse._jit import jit
 from indexfuse._operations import add, div, embedding, index_select, mul, sub
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Array",
     "DeviceError",
     "TraceError",
     "add",
+    "asarray",
     "devices",
     "div",
     "embedding",
@@ -23,4 +27,5 @@ __all__ = [
     "mul",
     "set_num_threads",
     "sub",
+    "synchronize",
 ]

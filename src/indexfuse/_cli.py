@@ -6,6 +6,7 @@ from importlib.metadata import version
 import indexfuse
 from indexfuse._demo import demo
 from indexfuse.backends.cpu import target
+from indexfuse.backends.vulkan import device as vulkan
 
 
 def info() -> None:
@@ -14,6 +15,12 @@ def info() -> None:
     print(
         f"cpu: {host.cpu} ({host.triple}), {host.vector_bytes * 8}-bit vectors, {indexfuse.get_num_threads()} threads"
     )
+    try:
+        found, limits = vulkan.adapter().info, vulkan.default_device().limits
+        kind = "a software driver" if found["adapter_type"] == "CPU" else found["adapter_type"]
+        print(f"vulkan: {found['device']} ({kind}), {'with' if limits.float64 else 'no'} float64 arithmetic")
+    except indexfuse.DeviceError as error:
+        print(f"vulkan: not available. {error}")
 
 
 def main() -> None:

@@ -1,21 +1,49 @@
 """The devices that code can run on, and the CPU's threads."""
 
 import os
+from contextlib import suppress
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.cpu import _native
+from indexfuse.backends.gpu.device import Device
+from indexfuse.backends.vulkan import device as vulkan
+from indexfuse.ir.signature import Signature
 
 
 def devices() -> list[str]:
     """The names that `device=` accepts on this machine."""
-    return ["cpu"]
+    found = ["cpu"]
+    with suppress(DeviceError):
+        vulkan.adapter()
+        found.append("vulkan")
+    return found
 
 
-def check_device(device: str | None) -> None:
-    if device in ("vulkan", "cuda"):
-        raise DeviceError(f"This version of indexfuse has no {device} back end. Leave `device` out to run on the CPU.")
-    if device not in (None, "cpu"):
+def check_name(device: str) -> None:
+    if device not in ("cpu", "vulkan", "cuda"):
         raise ValueError(f"device must be 'cpu', 'vulkan' or 'cuda', not {device!r}")
+
+
+def gpu(device: str) -> Device:
+    if device == "cuda":
+        raise DeviceError("This version of indexfuse has no CUDA back end. Use device='vulkan'.")
+    return vulkan.default_device()
+
+
+def device_for(signature: Signature, requested: str | None) -> str:
+    """A call runs where its ix.Arrays are. Arrays on the host are uploaded, if they are ndarrays or indices."""
+    homes = {argument.device: argument for argument in signature.arguments}
+    away = next((argument for device, argument in homes.items() if device != "cpu"), None)
+    if away is None:
+        return requested or "cpu"
+    name = signature.lookups[away.lookup].name
+    if requested not in (None, away.device):
+        raise TypeError(f"{name} is on {away.device}, but device={requested!r}. Move it with ix.asarray.")
+    for argument in signature.arguments:
+        lookup = signature.lookups[argument.lookup]
+        if argument.device != away.device and argument.is_data and issubclass(lookup.expected[0], _native.ArrayBase):
+            raise TypeError(f"{name} is on {away.device} but {lookup.name} is on {argument.device}. Use ix.asarray.")
+    return away.device
 
 
 def set_num_threads(n: int) -> None:

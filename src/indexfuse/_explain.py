@@ -2,12 +2,20 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
+import numpy as np
+
 from indexfuse import _pipeline
+from indexfuse._devices import gpu
 from indexfuse.backends.cpu import target
 from indexfuse.backends.cpu.entry import emit
 from indexfuse.backends.cpu.nest import Nest
+from indexfuse.backends.gpu.device import Limits
+from indexfuse.backends.gpu.program import Options, Program
+from indexfuse.backends.gpu.rehearsal import Rehearsal
+from indexfuse.backends.vulkan.wgsl import print_shader
 from indexfuse.ir import build
 from indexfuse.ir.expr import Expr, extent, find
 from indexfuse.ir.graph import Nonzero
@@ -20,7 +28,7 @@ from indexfuse.trace.tracer import Trace
 
 @dataclass(frozen=True)
 class ExplainedKernel:
-    source: str = field(repr=False)  # LLVM IR
+    source: str = field(repr=False)  # LLVM IR or WGSL
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,27 +41,44 @@ class Explanation:
         return self._text
 
 
-def explain(traced: Trace) -> Explanation:
-    plan = _pipeline.schedule(traced.graph)
-    emitted = emit(plan, traced.signature.words, target.host())
+def explain(traced: Trace, device: str) -> Explanation:
+    plan = _pipeline.schedule(traced.graph, device)
     printer = Printer({param.value.number: param.value.name for param in traced.examples})
     sizes = _Sizes(traced.examples)
-    kernels, steps = [], []
+    launches = [step for step in plan.steps if isinstance(step, Launch) and sizes.value(step.only_if)]
+    if device == "cpu":
+        emitted = emit(plan, len(traced.signature.params), target.host()).kernels
+        notes = {step: f" ({_strategy(emitted[step][0])})" for step in launches}
+        sources, peak, shaders = [emitted[step][1] for step in launches], sizes.peak(plan), []
+    else:
+        dispatches, peak = _rehearse(traced, plan, device, sizes)
+        notes, sources = dict.fromkeys(launches, ""), [source for source, _ in dispatches]
+        shaders = [
+            f"Shaders on {device}: threads of each",
+            f"  {', '.join(f'{threads:,}' for _, threads in dispatches)}",
+        ]
+    steps, numbers = [], count(1)
     for step in plan.steps:
         if not isinstance(step, Launch):
             steps += printer.step(step)
-        elif sizes.value(step.only_if):
-            nest, source = emitted.kernels[step]
-            kernels.append(ExplainedKernel(source))
-            steps += [f"kernel {len(kernels)} ({_strategy(nest)})", *_indented(printer.step(step))]
-    peak = sizes.peak(plan)
+        elif step in notes:
+            steps += [f"kernel {next(numbers)}{notes[step]}", *_indented(printer.step(step))]
     temporaries = [f"{printer.array(buffer)}, {sizes.bytes(buffer):,} bytes" for buffer in plan.temporaries()]
     lines = [
         *("Graph", *_indented(printer.graph(traced.graph))),
-        *("Plan", *_indented(steps)),
+        *("Plan", *_indented(steps), *shaders),
         *(f"Temporaries: {peak:,} bytes", *_indented(temporaries)),
     ]
-    return Explanation(kernels, peak, "\n".join(lines))
+    return Explanation(list(map(ExplainedKernel, sources)), peak, "\n".join(lines))
+
+
+def _rehearse(traced: Trace, plan: Plan, device: str, sizes: "_Sizes") -> tuple[list[tuple[str, int]], int]:
+    """With no array on the device, it assumes the limits that every device meets."""
+    is_needed = device != "vulkan" or any(argument.device != "cpu" for argument in traced.signature.arguments)
+    rehearsal = Rehearsal(gpu(device).limits if is_needed else Limits(), lambda *args: print_shader(*args).text)
+    known = {param: v.ctypes.data if isinstance(v, np.ndarray) else v for param, v in traced.examples.items()}
+    peak = rehearsal.play(Program(plan, traced.signature, Options()), known, traced.arrays, sizes.value)
+    return rehearsal.dispatches, peak
 
 
 def _indented(lines: list[str]) -> list[str]:

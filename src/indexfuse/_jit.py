@@ -2,24 +2,22 @@
 
 import functools
 import os
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
 import numpy as np
 
 from indexfuse import _pipeline
-from indexfuse._devices import check_device
+from indexfuse._devices import check_name, device_for, gpu
 from indexfuse._errors import TraceError
 from indexfuse._explain import Explanation, explain
+from indexfuse._failures import Checks, deferred
 from indexfuse.backends.cpu import _native
-from indexfuse.ir.expr import Site
-from indexfuse.ir.graph import Graph
-from indexfuse.ir.signature import Signature
+from indexfuse.ir.signature import host_array
 from indexfuse.trace.functions import Inlined
-from indexfuse.trace.location import with_line
 from indexfuse.trace.tracer import Trace, trace
 
 P = ParamSpec("P")
@@ -38,24 +36,6 @@ class CacheInfo(NamedTuple):
     hits: int
 
 
-@dataclass
-class _Checks:
-    """What a variant keeps for reporting its errors."""
-
-    graph: Graph
-    signature: Signature
-    sites: tuple[Site, ...]
-
-    @functools.cached_property
-    def in_order(self) -> _native.Variant:
-        with _compiling:
-            return _pipeline.compile_checks(self.graph, self.signature)
-
-    def error(self, site_number: int, first: int, second: int) -> Exception:
-        site = self.sites[site_number]
-        return site.error(with_line(site.message.format(first % 2**64 if site.unsigned else first, second), site.line))
-
-
 class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
     """A function that is compiled for each kind of call."""
 
@@ -70,9 +50,10 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         def __getattr__(self, name: str) -> Any:
             return self.args[0] if name == "__self__" else getattr(self.func, name)
 
-    def __init__(self, function: Callable[P, R]) -> None:
+    def __init__(self, function: Callable[P, R], device: str | None = None, errors: str = "raise") -> None:
         super().__init__(function)
         functools.update_wrapper(self, function, updated=())
+        self._device, self._errors = device, errors
         self._short_axes: dict[Hashable, set[Hashable]] = defaultdict(set)
 
     if TYPE_CHECKING:
@@ -92,7 +73,7 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
             traced = self._trace(args, kwargs)
             if traced.error:
                 raise traced.error
-            return explain(traced)
+            return explain(traced, device_for(traced.signature, self._device))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         return trace(self._function, args, kwargs, len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED)
@@ -103,12 +84,15 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
                 return  # another thread has just compiled one, perhaps the one that is needed
             self._refuse_to_grow(misses)
             traced = self._trace(args, kwargs)
-            checks = _Checks(traced.graph, traced.signature, traced.sites)
+            device = device_for(traced.signature, self._device)
+            checks = Checks(traced.graph, traced.signature, traced.sites, device)
             if traced.error:
                 # NumPy would have met a bad index on an earlier line first.
-                failure = self._check(checks.in_order, args, kwargs)
+                failure = self._first_failure(checks, args, kwargs)
                 raise checks.error(*failure) if failure else traced.error
-            self._add(_pipeline.compile_call(traced.graph, traced.signature, checks), args)
+            defers = self._errors == "defer" and device != "cpu"
+            defer = functools.partial(deferred.add, gpu(device), checks) if defers else None
+            self._add(_pipeline.compile_call(traced.graph, traced.signature, device, defer, checks), args)
             self._short_axes[_types_of(args)].add(traced.short_axes)
 
     def _refuse_to_grow(self, misses: int) -> None:
@@ -121,10 +105,23 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
                 "as a range bound, a dict key or text. Move that use outside the jitted function."
             )
 
-    def _fail(self, checks: _Checks, failure: tuple[int, int, int], args: Any, kwargs: Any) -> NoReturn:
-        # Fused checks run in no particular order, so with several the first to fail has to be found again.
-        first = self._check(checks.in_order, args, kwargs) if len(checks.graph.checks) > 1 else None
-        raise checks.error(*(first or failure))
+    def _first_failure(self, checks: Checks, args: Any, kwargs: Any) -> tuple[int, int, int] | None:
+        with _compiling:
+            checks.in_order = checks.in_order or _pipeline.compile_checks(checks.graph, checks.signature, checks.device)
+        return self._check(checks.in_order, args, kwargs)
+
+    def _fail(self, checks: Checks, failure: tuple[int, int, int], args: Any, kwargs: Any) -> NoReturn:
+        # Fused checks and a GPU's threads run in no particular order, so the first to fail has to be found again.
+        is_first = checks.device == "cpu" and len(checks.graph.checks) == 1
+        raise checks.error(*(failure if is_first else self._first_failure(checks, args, kwargs) or failure))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if that finds it, as for a function. The copy compiles again."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(self.__module__)
+        )
+        return name if found is self else (type(self), (self._function, self._device, self._errors))
 
 
 class Operation(Jitted[P, R]):
@@ -134,7 +131,7 @@ class Operation(Jitted[P, R]):
 
 
 def _types_of(args: tuple[Any, ...]) -> Hashable:
-    return tuple((value.dtype, value.ndim) for value in args if isinstance(value, np.ndarray))
+    return tuple((value.dtype, value.ndim) for value in map(host_array, args) if isinstance(value, np.ndarray))
 
 
 @overload
@@ -152,16 +149,17 @@ def jit(f: Any = None, *, device: str | None = None, deterministic: bool = True,
     >>> ix.jit(lambda x, i: x[i] * 2)(np.arange(5), np.array([4, 0]))
     array([8, 0])
 
-    On the CPU results always repeat bit for bit and errors are raised at once, so `deterministic=False` and
-    `errors="defer"` change nothing.
+    It runs where its arguments are. With `device="vulkan"`, arrays on the host are uploaded, and results and writes
+    are brought back. On a GPU, `errors="defer"` skips the wait for errors, which `ix.synchronize()` then raises.
+    Results repeat bit for bit, whatever `deterministic` is.
     """
     if errors not in ("raise", "defer"):
         raise ValueError(f"errors must be 'raise' or 'defer', not {errors!r}")
-    check_device(device)
+    check_name(device or "cpu")
     if f is None:
         return functools.partial(jit, device=device, deterministic=deterministic, errors=errors)
     if isinstance(f, staticmethod | classmethod):
-        return type(f)(Jitted(f.__func__))
+        return type(f)(Jitted(f.__func__, device, errors))
     if not callable(f):
         raise TypeError(f"jit takes a function, not {type(f).__name__}")
-    return Jitted(f)
+    return Jitted(f, device, errors)

@@ -1,29 +1,50 @@
-"""The stages from a traced call to machine code, in order."""
+"""The stages from a traced call to something that the dispatcher can run, in order."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from indexfuse._devices import gpu
 from indexfuse.backends.cpu import _native
 from indexfuse.backends.cpu.program import build_variant
+from indexfuse.backends.gpu.device import Memory
+from indexfuse.backends.gpu.program import Options, Program
 from indexfuse.ir.graph import Graph
 from indexfuse.ir.plan import Plan, verify
 from indexfuse.ir.signature import Make, Output, Signature
 from indexfuse.schedule.planner import plan
+from indexfuse.schedule.tuning import Tuning
+
+_CPU = Tuning(mask_block=4096, long_threads=True, any_memory_order=True)
+_GPU = Tuning(mask_block=32, long_threads=False, any_memory_order=False)
 
 
-def schedule(graph: Graph, *, separate_checks: bool = False) -> Plan:
-    planned = plan(graph, separate_checks=separate_checks)
+def schedule(graph: Graph, device: str, *, separate_checks: bool = False) -> Plan:
+    planned = plan(graph, _CPU if device == "cpu" else _GPU, separate_checks=separate_checks)
     verify(planned)
     return planned
 
 
-def compile_call(graph: Graph, signature: Signature, owner: Any) -> _native.Variant:
-    return build_variant(schedule(graph), signature, owner)
+def _variant(planned: Plan, signature: Signature, device: str, options: Options, owner: Any) -> _native.Variant:
+    if device == "cpu":
+        return build_variant(planned, signature, owner)
+    program = Program(planned, signature, options)
+    words = (0, 0, len(signature.params))
+    return _native.Variant(
+        signature.lookups, (), words, program.applies, partial(program.run, gpu(device)), owner, None
+    )
 
 
-def compile_checks(graph: Graph, signature: Signature) -> _native.Variant:
+def compile_call(
+    graph: Graph, signature: Signature, device: str, defer: Callable[[Memory], None] | None, owner: Any
+) -> _native.Variant:
+    return _variant(schedule(graph, device), signature, device, Options(defer), owner)
+
+
+def compile_checks(graph: Graph, signature: Signature, device: str) -> _native.Variant:
     """Only the checks, one after another in program order. It finds the error that NumPy would raise first."""
     checks = replace(graph, results=(), writes=(), numbers=()).substituted({})
     lookups = tuple(lookup._replace(written=False) for lookup in signature.lookups)
     nothing = replace(signature, lookups=lookups, outputs=(Output(Make.CONSTANT),))
-    return build_variant(schedule(checks, separate_checks=True), nothing, None)
+    return _variant(schedule(checks, device, separate_checks=True), nothing, device, Options(lowest_thread=True), None)

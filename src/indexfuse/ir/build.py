@@ -264,7 +264,7 @@ def rebuild(expr: Expr, args: Exprs) -> Expr:
         return select(*args)
     if op in ("cast", "bitcast"):
         return (cast if op == "cast" else bitcast)(args[0], expr.dtype)
-    if op == "var":
+    if op == "var" and isinstance(expr.value, int):  # as `axes` would give it
         return variable(expr.value, args[0])
     if op == "index":
         return index(args[0], args[1], expr.value)

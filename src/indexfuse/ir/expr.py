@@ -83,7 +83,7 @@ def intern(op: str, dtype: DType, args: Exprs = (), value: Any = None) -> Expr:
             variables = variables | arg.variables
     if op == "var":
         variables = variables | {expr}
-    elif op == "reduce":
+    elif op in ("reduce", "fold"):  # the second is a GPU's form of the first
         variables = variables.difference(args[2:])
     expr.variables = variables
     _interned[key] = expr

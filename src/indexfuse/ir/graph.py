@@ -10,7 +10,7 @@ from typing import ClassVar, Self, cast
 
 from indexfuse.ir.build import rewriter
 from indexfuse.ir.dtypes import INDEX, DType
-from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, find, intern
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, find, intern, walk
 from indexfuse.ir.kernel import Buffer
 
 Rewrite = Callable[[Expr], Expr]
@@ -200,3 +200,17 @@ class Graph:
             tuple((cast(Input, nodes[argument]), nodes[value]) for argument, value in self.writes),
             tuple(map(rewrite, self.numbers)),
         )
+
+    def data_inputs(self) -> set[Node]:
+        """The arguments whose elements reach a result or are written, other than as an index or a mask."""
+        reached = {*(result.node for result in self.results), *chain(*self.writes)}
+        for node in reversed(self.nodes):
+            if node in reached and isinstance(node, Map | Reduce | Scatter):
+                reached.update([node.base] if isinstance(node, Scatter) else [])
+                # The operands of a read are coordinates, so the walk stops at each.
+                reached.update(arg.value for arg in _outside_reads(node.body) if arg.op == "read")
+        return {node for node in reached if isinstance(node, Input)}
+
+
+def _outside_reads(body: Expr) -> list[Expr]:
+    return [body, *(arg for expr in walk([body], lambda e: e.op != "read") for arg in expr.args)]

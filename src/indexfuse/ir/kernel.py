@@ -46,6 +46,8 @@ class Counter:
     loop: Expr
     start: Expr
     stop: Expr
+    block: Expr  # the loop is this long, and the kernel's first loop runs over such blocks
+    size: Expr  # of the whole mask
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Kernel:
             target=self.target and rewrite(self.target),
             where=rewrite(self.where),
             ordered=frozenset(loops_of(map(rewrite, self.ordered))),
-            counter=counter and Counter(*map(rewrite, (counter.variable, counter.loop, counter.start, counter.stop))),
+            counter=counter and Counter(*map(rewrite, vars(counter).values())),
         )
 
 

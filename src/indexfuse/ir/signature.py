@@ -5,9 +5,36 @@ The native dispatcher runs both lists on every call. `native/dispatch.h` repeats
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from indexfuse.ir.expr import Exprs
 
 ARGS, KWARGS, FUNCTION = range(3)  # the roots of a call
+
+
+class Resident:
+    """What the stages know of `ix.Array`: an ndarray that gives its shape and strides, and where its elements are.
+
+    Off the CPU the ndarray's own memory is never touched, and `_memory` belongs to the device.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        _host: Any
+        _memory: Any
+        _device: str
+
+        @classmethod
+        def _wrap(cls, host: Any, memory: Any, device: str) -> Self: ...
+
+
+def host_array(array: Any) -> Any:
+    return array._host if isinstance(array, Resident) else array
+
+
+def device_of(array: Any) -> str:
+    return array._device if isinstance(array, Resident) else "cpu"
 
 
 class Fetch(IntEnum):
@@ -32,7 +59,7 @@ class Expect(IntEnum):
     INT = 8  # gives one word
     FLOAT = 9  # gives one word
     SCALAR = 10  # a NumPy scalar of this type; gives one word
-    ARRAY = 11  # of the (type, dtype) `expected` and the rank `number`; gives address, flags, shape and strides
+    ARRAY = 11  # of the (type, dtype, device) `expected` and the rank `number`; gives address, flags, shape and strides
 
 
 class Lookup(NamedTuple):
@@ -71,10 +98,22 @@ class Output(NamedTuple):
     rank: int = 0
     first_number: int = 0  # in the plan's numbers
     parts: tuple[int, ...] = ()
+    wrapper: type[Resident] | None = None  # for FRESH; a VIEW has the type of its base
+
+
+class Argument(NamedTuple):
+    """An array of the call."""
+
+    lookup: int
+    word: int  # the param that is its address
+    device: str
+    is_captured: bool  # reached through a global, a cell or an attribute
+    is_data: bool  # used as more than an index or a mask
 
 
 @dataclass(frozen=True)
 class Signature:
     lookups: tuple[Lookup, ...]
-    words: int
+    params: Exprs
+    arguments: tuple[Argument, ...]
     outputs: tuple[Output, ...]

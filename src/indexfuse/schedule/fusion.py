@@ -21,6 +21,7 @@ from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter
 from indexfuse.ir.kernel import Kernel
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.schedule.lineage import CHEAP, Lineage
+from indexfuse.schedule.tuning import Tuning
 
 
 class Role(Enum):
@@ -95,15 +96,15 @@ class _Use:
         return indirect or not self.read.variables.issuperset(self.enclosing())
 
 
-def fuse(graph: Graph, lineage: Lineage, *, separate_checks: bool = False) -> list[Job]:
+def fuse(graph: Graph, tuning: Tuning, lineage: Lineage, *, separate_checks: bool = False) -> list[Job]:
     """In program order. With `separate_checks` every check is a kernel, so the first to fail is NumPy's."""
-    return [job for job in reversed(_Fusion(graph, lineage, separate_checks).jobs) if job.only_if is not FALSE]
+    return [job for job in reversed(_Fusion(graph, tuning, lineage, separate_checks).jobs) if job.only_if is not FALSE]
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, lineage: Lineage, separate_checks: bool) -> None:
+    def __init__(self, graph: Graph, tuning: Tuning, lineage: Lineage, separate_checks: bool) -> None:
         self.jobs: list[Job] = []
-        self._lineage, self._separate_checks = lineage, separate_checks
+        self._tuning, self._lineage, self._separate_checks = tuning, lineage, separate_checks
         self._uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
         self._labels = count()
         kept = {result.node for result in graph.results}.union(*lineage.chains.values())
@@ -134,7 +135,7 @@ class _Fusion:
         uses = list(self._uses[node])
         if any(self._lineage.is_overwritten_before(node, use.job.node) for use in uses):
             return False
-        if isinstance(node, Reduce) and 0 in node.reduced:
+        if isinstance(node, Reduce) and (0 in node.reduced or not self._tuning.long_threads):
             return not uses  # the outermost axis may be the only long one, so it is cut up among threads
         if self._lineage.cost[node] <= CHEAP or (isinstance(node, Map) and node.body.op == "index"):
             return True
@@ -194,13 +195,22 @@ class _Fusion:
         for use in self._uses[node]:
             reads[use.job].append(use.read)
         for job, (read, *others) in reads.items():
-            if not others and not self._lineage.is_overwritten_before(node, job.node) and _can_select(job, read):
+            if not others and not self._lineage.is_overwritten_before(node, job.node) and self._can_select(job, read):
                 self._select(job, read, node)
             else:
                 self._list_positions(node)
         flat = build.variable(0, multiply_all(node.over))
         mask = build.at_coords(node.over, build.unravel(flat, node.over))(node.body)
         self._start(Job(node, Role.COUNT, Kernel(loops_of([flat]), mask)))
+
+    def _can_select(self, job: Job, read: Expr) -> bool:
+        [position] = read.args
+        if job.selection or job.role is Role.COUNT or position.op != "var" or extent(position) is not read.value.size:
+            return False
+        if job.kernel.value.op == "reduce" and job.kernel.value.args[2] is position:
+            # Unlike a loop, a reduction cannot count as it goes.
+            return position not in build.substitute(job.expand(job.kernel.value.args[0]), {read: ZERO}).variables
+        return job.kernel.loops[:1] == (position,) and (self._tuning.long_threads or not isinstance(job.node, Reduce))
 
     def _select(self, job: Job, read: Expr, node: Nonzero) -> None:
         mask = build.at_coords(node.over, build.unravel(read, node.over))(node.body)
@@ -216,13 +226,3 @@ class _Fusion:
 
 def _spans(coord: Expr, size: Expr) -> bool:
     return extent(coord) is size if coord.op == "var" else coord is ZERO and size is ONE
-
-
-def _can_select(job: Job, read: Expr) -> bool:
-    [position] = read.args
-    if job.selection or job.role is Role.COUNT or position.op != "var" or extent(position) is not read.value.size:
-        return False
-    if job.kernel.value.op == "reduce" and job.kernel.value.args[2] is position:
-        # Unlike a loop, a reduction cannot count as it goes.
-        return position not in build.substitute(job.expand(job.kernel.value.args[0]), {read: ZERO}).variables
-    return job.kernel.loops[:1] == (position,)

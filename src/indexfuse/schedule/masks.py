@@ -8,22 +8,20 @@ from indexfuse.ir.expr import Expr
 from indexfuse.ir.kernel import Buffer, Counter, Kernel, blocked
 from indexfuse.ir.polynomial import multiply_all
 
-BLOCK = build.const(4096)  # elements of a mask that are counted together
 
-
-def offsets_shape(mask_size: Expr) -> tuple[Expr]:
+def offsets_shape(mask_size: Expr, block: Expr) -> tuple[Expr]:
     """Of the list of how many positions are true before each block. The last entry is the total."""
-    return (build.add(build.ceil_quot(mask_size, BLOCK), 1),)
+    return (build.add(build.ceil_quot(mask_size, block), 1),)
 
 
-def count_blocks(flat_mask: Kernel, offsets: Buffer) -> Kernel:
-    block, within, position = blocked("m", build.volume(flat_mask.loops), BLOCK)
+def count_blocks(flat_mask: Kernel, offsets: Buffer, length: Expr) -> Kernel:
+    block, within, position = blocked("m", build.volume(flat_mask.loops), length)
     value = build.substitute(flat_mask.value, dict.fromkeys(flat_mask.loops, position))
     total = build.reduce("add", build.cast(value, INT32), [within])
     return Kernel((block,), build.cast(total, INDEX), offsets.load((block,)))
 
 
-def predicate(kernel: Kernel, position: Expr, mask: Expr, offsets: Buffer) -> Kernel:
+def predicate(kernel: Kernel, position: Expr, mask: Expr, offsets: Buffer, length: Expr) -> Kernel:
     """`position` reads the list of true positions, at the outermost variable. `mask` is the mask's value there."""
     [ordinal] = position.args
     shape = position.value.over
@@ -38,8 +36,9 @@ def predicate(kernel: Kernel, position: Expr, mask: Expr, offsets: Buffer) -> Ke
     counter, loops = None, build.loops_of(dense)
     body = replace(kernel, where=mask).rewritten(to_dense)
     if any(ordinal in expr.variables for expr in replace(body, loops=()).exprs()):
-        block, within, flat = blocked("m", multiply_all(shape), BLOCK)
+        block, within, flat = blocked("m", multiply_all(shape), length)
         body, loops = replace(kernel, where=mask).rewritten(build.substituter({position: flat})), (block, within)
-        counter = Counter(ordinal, within, offsets.load((block,)), offsets.load((build.add(block, 1),)))
+        start, stop = offsets.load((block,)), offsets.load((build.add(block, 1),))
+        counter = Counter(ordinal, within, start, stop, length, multiply_all(shape))
     ordered = kernel.ordered - {ordinal} | set(loops if ordinal in kernel.ordered else ())
     return replace(body, loops=(*loops, *kernel.loops[1:]), ordered=ordered, counter=counter)

@@ -15,22 +15,23 @@ from indexfuse.schedule.fusion import Job, Role, fuse
 from indexfuse.schedule.lifetimes import with_allocations
 from indexfuse.schedule.lineage import Lineage
 from indexfuse.schedule.splitting import split_reduction, stage_operands
+from indexfuse.schedule.tuning import Tuning
 
 
-def plan(graph: Graph, *, separate_checks: bool = False) -> Plan:
+def plan(graph: Graph, tuning: Tuning, *, separate_checks: bool = False) -> Plan:
     lineage = Lineage(graph)
-    return _Planner(graph, lineage, fuse(graph, lineage, separate_checks=separate_checks)).plan()
+    return _Planner(graph, tuning, lineage, fuse(graph, tuning, lineage, separate_checks=separate_checks)).plan()
 
 
 class _Planner:
-    def __init__(self, graph: Graph, lineage: Lineage, jobs: list[Job]) -> None:
-        self._graph, self._lineage = graph, lineage
+    def __init__(self, graph: Graph, tuning: Tuning, lineage: Lineage, jobs: list[Job]) -> None:
+        self._graph, self._tuning, self._lineage, self._block = graph, tuning, lineage, build.const(tuning.mask_block)
         self._results = {result.node: result for result in graph.results}
         self._buffers: dict[Node, Buffer] = {node: node.buffer for node in graph.nodes if isinstance(node, Input)}
         self._buffer_count = 0
         self._steps: list[Step] = []
         self._offsets = {
-            job.node: self._new_buffer(INDEX, masks.offsets_shape(build.volume(job.kernel.loops)))
+            job.node: self._new_buffer(INDEX, masks.offsets_shape(build.volume(job.kernel.loops), self._block))
             for job in jobs
             if job.role is Role.COUNT
         }
@@ -56,7 +57,7 @@ class _Planner:
             target = kernel.target
             if isinstance(job.node, Nonzero) and target:  # it stores the very position that is being replaced
                 kernel = replace(kernel, target=self._buffer_for(job.node, kernel).load(target.args))
-            kernel = masks.predicate(kernel, position, job.expand(mask), self._offsets[position.value])
+            kernel = masks.predicate(kernel, position, job.expand(mask), self._offsets[position.value], self._block)
         return kernel
 
     def _reads(self, job: Job) -> list[Expr]:
@@ -114,7 +115,8 @@ class _Planner:
         if node not in self._buffers:
             result = self._results.get(node)
             shape = (node.size,) if isinstance(node, Nonzero) else node.shape
-            order = _memory_order(kernel, shape) if isinstance(node, Map) and not (result and result.c_order) else None
+            is_free = self._tuning.any_memory_order and isinstance(node, Map) and not (result and result.c_order)
+            order = _memory_order(kernel, shape) if is_free else None
             buffer = self._new_buffer(node.dtype, shape, order)
             self._buffers[node] = replace(buffer, swapped=bool(result and result.swapped))
         return self._buffers[node]
@@ -143,9 +145,13 @@ class _Planner:
             assert isinstance(node, Nonzero)
             offsets = self._offsets[node]
             total = offsets.load((build.subtract(offsets.shape[0], 1),))
-            self._steps += [Launch(masks.count_blocks(kernel, offsets)), PrefixSum(offsets), ReadSize(node.size, total)]
+            self._steps += [
+                Launch(masks.count_blocks(kernel, offsets, self._block)),
+                PrefixSum(offsets),
+                ReadSize(node.size, total),
+            ]
             return
-        splits = isinstance(node, Reduce) and 0 in node.reduced
+        splits = isinstance(node, Reduce) and 0 in node.reduced and self._tuning.long_threads
         kernels = (split_reduction if splits else stage_operands)(kernel, self._new_buffer)
         self._steps += [Launch(part, job.only_if) for part in kernels]
         if isinstance(node, Size):

@@ -9,6 +9,7 @@ from indexfuse.ir.dtypes import BY_NAME, INT64
 from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.ir.graph import Input
 from indexfuse.ir.kernel import Buffer, dense_strides
+from indexfuse.ir.signature import Resident
 from indexfuse.trace.array import TracedArray, fresh_array
 from indexfuse.trace.recording import current
 from indexfuse.trace.storage import Storage, View
@@ -20,7 +21,7 @@ _C_CONTIGUOUS, _F_CONTIGUOUS, _WRITEABLE = 0x1, 0x2, 0x400  # NumPy's flags
 
 
 def is_array(value: Any) -> bool:
-    return type(value) in ARRAY_TYPES and value.dtype.name in BY_NAME
+    return isinstance(value, Resident) or (type(value) in ARRAY_TYPES and value.dtype.name in BY_NAME)
 
 
 def is_scalar(value: Any) -> bool:

@@ -11,7 +11,7 @@ from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import BOOL, BY_NAME, FLOAT64, DType
 from indexfuse.ir.expr import Expr, Exprs
-from indexfuse.ir.graph import Map
+from indexfuse.ir.graph import Map, Reduce
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.broadcasting import broadcast_coords, describe_shape
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, number, to_int
@@ -100,7 +100,7 @@ class TracedArray(Traced):
         current().ensure(self.window.writeable(), ValueError, "assignment destination is read-only")
 
     def python_type(self) -> type:
-        return self.dtype.type if self.is_scalar else np.ndarray
+        return self.dtype.type if self.is_scalar else current().array_type
 
     def concrete(self) -> Any:
         return self.dtype.type(current().concrete(self.scalar_value()))
@@ -145,7 +145,9 @@ class TracedArray(Traced):
         return repr(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(self.python_type(), name):
+        if name.startswith("__") or not (
+            hasattr(self.python_type(), name) or (self.ndim and hasattr(np.ndarray, name))
+        ):
             raise AttributeError(f"'numpy.{self.python_type().__name__}' object has no attribute '{name}'")
         original = name if name in IMPLEMENTATIONS else getattr(np, name, None)
         if original not in IMPLEMENTATIONS:
@@ -163,7 +165,10 @@ def fresh_array(
     shape: Exprs, body: Expr, dtype: NumpyDType, *, c_order: bool = True, scalar: bool = False
 ) -> TracedArray:
     """A new array with `body` at each coordinate. With `scalar`, a 0-d one is a NumPy scalar."""
-    node = current().share(Map, body.dtype, shape, body)
+    is_reduction = body.op == "read" and isinstance(body.value, Reduce) and body.value.shape == shape
+    node = (
+        body.value if is_reduction and body.args == build.axes(shape) else current().share(Map, body.dtype, shape, body)
+    )
     return TracedArray(View.of(Storage(node, c_order)), dtype, scalar and not shape)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from indexfuse.ir.dtypes import FLOAT64
-from indexfuse.ir.signature import Expect, Fetch, Lookup
+from indexfuse.ir.signature import Expect, Fetch, Lookup, Resident, device_of, host_array
 from indexfuse.trace import arguments, standins
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.containers import FrozenDict, FrozenList, FrozenSet
@@ -49,6 +49,7 @@ class Capture:
         self.lookups: list[Lookup] = []
         self.arrays: dict[int, TracedArray] = {}  # by lookup
         self.examples: dict[int, Any] = {}  # the real arrays
+        self.addresses: dict[int, int] = {}  # the params that hold those
         self.origins: dict[int, tuple[int, Any]] = {}  # id of a stand-in -> its lookup, and it, kept alive
         self.must_not_change: list[tuple[dict[str, Any], dict[str, Any], str]] = []
         self.mirrors = Mirrors(self)
@@ -130,13 +131,15 @@ class Capture:
         return arguments.trace_scalar(found.value, found.name)
 
     def _array(self, found: Found) -> Any:
-        array = found.value
+        array = host_array(found.value)
         first = self._by_memory.setdefault(arguments.memory_of(array), found.number)
         twin = self.arrays.get(first)
-        same_memory = -1 if twin is None else first
-        self.expect(found, Expect.ARRAY, (type(array), array.dtype), number=array.ndim, same_memory=same_memory)
+        expected = (type(found.value), array.dtype, device_of(found.value))
+        self.expect(found, Expect.ARRAY, expected, number=array.ndim, same_memory=-1 if twin is None else first)
+        self.examples[found.number], self.addresses[found.number] = found.value, current().words
         self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
-        self.examples[found.number] = array
+        if isinstance(found.value, Resident):
+            current().array_type = type(found.value)
         return self.remember(found, self.arrays[found.number])
 
     def _value(self, found: Found) -> Any:

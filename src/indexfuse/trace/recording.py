@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
 from indexfuse._errors import TraceError
 from indexfuse.ir import build
 from indexfuse.ir.build import FALSE, TRUE
@@ -39,6 +41,7 @@ class Recording:
         self.checks: dict[Map, None] = {}
         self.sites: list[Site] = []
         self.refusals: list[TraceError] = []
+        self.array_type: type = np.ndarray  # that of the results
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant

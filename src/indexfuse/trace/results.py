@@ -11,7 +11,7 @@ from indexfuse.ir import build
 from indexfuse.ir.dtypes import INDEX
 from indexfuse.ir.expr import Expr
 from indexfuse.ir.graph import Map, Node, Result
-from indexfuse.ir.signature import Make, Output
+from indexfuse.ir.signature import Make, Output, Resident
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.capture import Capture
 from indexfuse.trace.mirrors import Mirror, is_namedtuple
@@ -111,9 +111,9 @@ class Results:
 
     def _fresh(self, node: Node, array: TracedArray, c_order: bool) -> int:
         make = Make.SCALAR if array.is_scalar else Make.FRESH
-        return self._add(
-            Output(make, array.dtype, self._result(node, not array.dtype.isnative, c_order), len(node.shape))
-        )
+        wrapper = cls if issubclass(cls := current().array_type, Resident) else None
+        source = self._result(node, not array.dtype.isnative, c_order)
+        return self._add(Output(make, array.dtype, source, len(node.shape), wrapper=wrapper))
 
     def _array(self, array: TracedArray) -> int:
         window = array.window

@@ -10,7 +10,20 @@ import numpy as np
 from indexfuse._errors import TraceError
 from indexfuse.ir.expr import Expr, Site
 from indexfuse.ir.graph import Graph, Input, Node
-from indexfuse.ir.signature import ARGS, FUNCTION, KWARGS, Expect, Fetch, Lookup, Make, Output, Signature
+from indexfuse.ir.signature import (
+    ARGS,
+    FUNCTION,
+    KWARGS,
+    Argument,
+    Expect,
+    Fetch,
+    Lookup,
+    Make,
+    Output,
+    Resident,
+    Signature,
+    device_of,
+)
 from indexfuse.trace import arguments
 from indexfuse.trace.capture import Capture, Found
 from indexfuse.trace.containers import refuse_side_effect
@@ -25,6 +38,7 @@ class Trace:
     signature: Signature
     sites: tuple[Site, ...]
     examples: dict[Expr, Any]  # the params of the traced call
+    arrays: dict[int, Any]  # its arrays, by lookup
     short_axes: tuple[tuple[int, ...], ...]  # of each array, the sizes that could be specialised
     error: Exception | None  # what the function raised; the graph then has only the checks that came before
 
@@ -65,11 +79,31 @@ def _trace(
     outputs = (Output(Make.CONSTANT),) if error else tuple(results.outputs)
     return Trace(
         graph.substituted(recording.equalities),
-        Signature(tuple(lookups), recording.words, outputs),
+        Signature(tuple(lookups), tuple(recording.examples), _arguments(capture, graph), outputs),
         tuple(recording.sites),
         recording.examples,
+        capture.examples,
         tuple(tuple(min(size, arguments.SHORT_AXIS + 1) for size in a.shape[1:]) for a in capture.examples.values()),
         error,
+    )
+
+
+def _arguments(capture: Capture, graph: Graph) -> tuple[Argument, ...]:
+    data = graph.data_inputs()
+
+    def is_captured(lookup: Lookup) -> bool:
+        passed = lookup.fetch in (Fetch.ITEM, Fetch.KEY)
+        return is_captured(capture.lookups[lookup.parent]) if passed else lookup.fetch is not Fetch.ROOT
+
+    return tuple(
+        Argument(
+            number,
+            capture.addresses[number],
+            device_of(example),
+            is_captured(capture.lookups[number]),
+            capture.arrays[number].window.storage.argument in data,
+        )
+        for number, example in capture.examples.items()
     )
 
 
@@ -112,5 +146,5 @@ def _refuse_other_arrays(name: str, value: Any) -> None:
         )
     if isinstance(value, np.ndarray) and not arguments.is_array(value):
         raise TypeError(f"{name} has the dtype {value.dtype}. Use a bool, integer or real floating dtype.")
-    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray):
+    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray | Resident):
         raise TypeError(f"{name} is a {type(value).__name__}, not a NumPy array. Pass np.from_dlpack({name}).")

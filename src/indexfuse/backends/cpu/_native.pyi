@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from indexfuse.ir.signature import Lookup, Output
@@ -8,11 +9,13 @@ class Variant:
         lookups: tuple[Lookup, ...],
         outputs: tuple[Output, ...],
         words: tuple[int, int, int],
-        applies: int,
-        run: int,
+        applies: int | Callable[[bytes], bool],
+        run: int | Callable[[tuple[Any, ...], bytes], tuple[Any, tuple[int, int, int] | None]],
         owner: Any,
         library: Any,
     ) -> None: ...
+
+class ArrayBase: ...
 
 class Dispatcher:
     _function: Any

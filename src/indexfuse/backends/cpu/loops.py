@@ -1,11 +1,11 @@
 """Turns coordinates into byte offsets, then unrolls, reorders and merges loops to make the innermost one long."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from itertools import product
 
 from indexfuse.backends.halves import lower_half_cast
+from indexfuse.backends.merging import merged
 from indexfuse.ir import build
 from indexfuse.ir.build import TRUE, ZERO
 from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
@@ -63,23 +63,13 @@ def _reorder(kernel: Kernel) -> Kernel:
     return replace(kernel, loops=_best_last(kernel.loops, movable, accesses(kernel)))
 
 
-def _merged(outer: Expr, inner: Expr, exprs: Exprs) -> tuple[Expr, Callable[[Expr], Expr]] | None:
-    """One loop in place of two, and the rewrite to it, if that leaves no division to do."""
-    if extent(inner).variables:
-        return None
-    both = build.variable(f"{outer.value}_{inner.value}", build.volume((outer, inner)))
-    rewrite = build.substituter({outer: build.quot(both, extent(inner)), inner: build.rem(both, extent(inner))})
-    divides = any(both in division.variables for division in find(map(rewrite, exprs), "quot", "rem"))
-    return None if divides else (both, rewrite)
-
-
 def _merge_loops(kernel: Kernel) -> Kernel:
     for position in reversed(range(2 if kernel.counter else 0, len(kernel.loops) - 1)):
         outer, inner = kernel.loops[position : position + 2]
         body = replace(kernel, loops=(), ordered=frozenset())
         same_kind = (outer in kernel.ordered) == (inner in kernel.ordered)
-        if same_kind and (merged := _merged(outer, inner, body.exprs())):
-            both, rewrite = merged
+        if same_kind and (one := merged(outer, inner, body.exprs())):
+            both, rewrite = one
             loops = (*kernel.loops[:position], both, *kernel.loops[position + 2 :])
             ordered = frozenset(both if loop in (outer, inner) else loop for loop in kernel.ordered)
             kernel = replace(body.rewritten(rewrite), loops=loops, ordered=ordered)
@@ -98,7 +88,7 @@ def _simplify_reduction(expr: Expr) -> Expr:
     if not find([body], "reduce"):
         loops = _best_last(loops, loops, find([body, where], "load"))
     for position in reversed(range(len(loops) - 1)):
-        if merged := _merged(loops[position], loops[position + 1], (body, where)):
-            both, rewrite = merged
+        if one := merged(loops[position], loops[position + 1], (body, where)):
+            both, rewrite = one
             body, where, loops = rewrite(body), rewrite(where), (*loops[:position], both, *loops[position + 2 :])
     return build.reduce(expr.value, body, loops, where)

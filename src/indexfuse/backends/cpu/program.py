@@ -10,7 +10,7 @@ from indexfuse.ir.signature import Make, Output, Signature
 
 def build_variant(plan: Plan, signature: Signature, owner: Any) -> _native.Variant:
     """The dispatcher hands `owner` back when a call fails."""
-    emitted = emit(plan, signature.words, target.host())
+    emitted = emit(plan, len(signature.params), target.host())
     library = target.load(target.object_code(emitted.source, target.host()), SYMBOLS)
     frame = emitted.frame
 

@@ -127,4 +127,5 @@ def mean(
     reduction = _Reduction(np.mean, a, axis, out, keepdims, dtype=dtype)
     total = reduction.combine("add", reduction.element(scalar_type(reduction.dtype)), where)
     count = reduction.count if where is True else reduction.combine("add", build.const(1, INT64), where)
-    return reduction.result(build.apply("divide", convert(total, FLOAT64), convert(count, FLOAT64)))
+    kind = total.dtype if total.dtype.kind == "f" else FLOAT64
+    return reduction.result(build.apply("divide", convert(total, kind), convert(count, kind)))

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     int make, source, rank, first_number;
-    PyObject *value, *parts;
+    PyObject *value, *parts, *wrapper;
 } Output;
 
 typedef struct {
@@ -46,9 +46,29 @@ typedef struct {
     uint64_t fingerprint;
     int (*applies)(const int64_t *frame);
     int (*run)(Runtime *, int64_t *frame);
+    PyObject *python_applies, *python_run; /* in place of those two, for a GPU */
 } Variant;
 
-extern PyTypeObject VariantType;
+typedef struct {
+    PyObject_HEAD
+    PyObject *host, *memory, *device;
+} ArrayBase;
+
+extern PyTypeObject VariantType, ArrayBaseType;
+
+PyObject *wrap_array(PyTypeObject *, PyObject *host, PyObject *memory, PyObject *device);
+
+static inline int is_wrapped(PyObject *value) {
+    return !PyArray_CheckExact(value) && PyObject_TypeCheck(value, &ArrayBaseType);
+}
+
+static inline PyArrayObject *ndarray_of(PyObject *array) {
+    return (PyArrayObject *)(is_wrapped(array) ? ((ArrayBase *)array)->host : array);
+}
+
+static inline PyObject *frame_bytes(const Variant *variant, const int64_t *frame) {
+    return PyBytes_FromStringAndSize((const char *)frame, variant->words * (Py_ssize_t)sizeof *frame);
+}
 
 /* Fills `found` with new references and `frame` with params. Gives 1 if the variant fits, 0 if not, -1 on error. */
 int match(const Variant *, PyObject *const *roots, PyObject **found, int64_t *frame);

@@ -38,6 +38,21 @@ static Outcome run(const Variant *variant, PyObject *const *found, int64_t *fram
     return outcome;
 }
 
+static Outcome run_in_python(const Variant *variant, PyObject *const *found, int64_t *frame) {
+    Outcome outcome = {RAISED, NULL, {0, 0, 0}};
+    PyObject *objects = PyTuple_New(variant->lookup_count), *result, *failure;
+    if (!objects) return outcome;
+    for (int k = 0; k < variant->lookup_count; k++) PyTuple_SET_ITEM(objects, k, Py_NewRef(found[k] ? found[k] : Py_None));
+    PyObject *pair = PyObject_CallFunction(variant->python_run, "NN", objects, frame_bytes(variant, frame));
+    if (pair && PyArg_ParseTuple(pair, "OO", &result, &failure)) {
+        Failure *into = &outcome.failure;
+        if (failure == Py_None) outcome.how = RETURNED, outcome.result = Py_NewRef(result);
+        else if (PyArg_ParseTuple(failure, "LLL", &into->site, &into->first, &into->second)) outcome.how = FAILED;
+    }
+    Py_XDECREF(pair);
+    return outcome;
+}
+
 static Outcome attempt(const Variant *variant, PyObject *const *roots) {
     PyObject *small_found[SMALL_CALL], **found = small_found;
     int64_t small_frame[SMALL_CALL], *frame = small_frame;
@@ -48,7 +63,7 @@ static Outcome attempt(const Variant *variant, PyObject *const *roots) {
         memset(found, 0, (size_t)variant->lookup_count * sizeof *found);
         int fits = match(variant, roots, found, frame);
         if (fits == 0) outcome.how = MISSED;
-        if (fits > 0 && refuse_overlap(variant, found) == 0) outcome = run(variant, found, frame);
+        if (fits > 0 && refuse_overlap(variant, found) == 0) outcome = (variant->run ? run : run_in_python)(variant, found, frame);
         for (int k = 0; k < variant->lookup_count; k++) Py_XDECREF(found[k]);
     } else {
         PyErr_NoMemory();
@@ -117,6 +132,8 @@ static int dispatcher_init(Dispatcher *self, PyObject *args, PyObject *kwargs) {
     PyObject *function;
     if (!PyArg_ParseTuple(args, "O", &function)) return -1;
     Py_SETREF(self->function, Py_NewRef(function));
+    /* Lets `a[i]` and `a.f(x)` skip binding. A subclass made in Python does not inherit the flag. */
+    Py_TYPE(self)->tp_flags |= Py_TPFLAGS_METHOD_DESCRIPTOR;
     return 0;
 }
 
@@ -185,6 +202,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     memory_start();
     pool_start();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &VariantType) < 0 || PyModule_AddType(module, &DispatcherType) < 0)) Py_CLEAR(module);
+    PyTypeObject *types[] = {&VariantType, &DispatcherType, &ArrayBaseType};
+    for (size_t k = 0; module && k < sizeof types / sizeof *types; k++) {
+        if (PyModule_AddType(module, types[k]) < 0) Py_CLEAR(module);
+    }
     return module;
 }

@@ -3,19 +3,24 @@
 
 static uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3; }
 
-/* Equal for any two calls that one variant fits, so most variants are passed over without a lookup. */
-uint64_t fingerprint(PyObject *args) {
-    uint64_t hash = 0;
-    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(args); k++) {
-        PyObject *value = PyTuple_GET_ITEM(args, k);
-        hash = mix(hash, (uintptr_t)Py_TYPE(value));
-        if (PyArray_CheckExact(value) && PyArray_ISNUMBER((PyArrayObject *)value)) {
-            PyArrayObject *array = (PyArrayObject *)value;
-            hash = mix(hash, (uint64_t)(PyArray_NDIM(array) << 16 | PyArray_DESCR(array)->kind << 8 | PyArray_ITEMSIZE(array)));
+static uint64_t mix_object(uint64_t hash, PyObject *value, int depth) {
+    hash = mix(hash, (uintptr_t)Py_TYPE(value));
+    if (PyTuple_CheckExact(value)) {
+        for (Py_ssize_t k = 0; depth && k < PyTuple_GET_SIZE(value); k++) {
+            hash = mix_object(hash, PyTuple_GET_ITEM(value, k), depth - 1);
         }
+    } else if (PySlice_Check(value)) {
+        PySliceObject *slice = (PySliceObject *)value;
+        hash = mix(hash, (slice->start == Py_None) | (slice->stop == Py_None) << 1 | (slice->step == Py_None) << 2);
+    } else if ((PyArray_CheckExact(value) || is_wrapped(value)) && PyArray_ISNUMBER(ndarray_of(value))) {
+        PyArrayObject *array = ndarray_of(value);
+        hash = mix(hash, (uint64_t)(PyArray_NDIM(array) << 16 | PyArray_DESCR(array)->kind << 8 | PyArray_ITEMSIZE(array)));
     }
     return hash;
 }
+
+/* Equal for any two calls that one variant fits, so most variants are passed over without a lookup. */
+uint64_t fingerprint(PyObject *args) { return mix_object(0, args, 2); }
 
 static PyObject *find_global(PyObject *function, PyObject *name) {
     PyObject *value = PyDict_GetItemWithError(PyFunction_GET_GLOBALS(function), name);
@@ -62,9 +67,11 @@ static int has_keys(PyObject *dict, PyObject *expected) {
 }
 
 static int take_array(const Lookup *lookup, PyObject *value, int64_t **word) {
-    PyArrayObject *array = (PyArrayObject *)value;
+    if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(lookup->expected, 0)) return 0;
+    PyArrayObject *array = ndarray_of(value);
     PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(lookup->expected, 1);
-    if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(lookup->expected, 0) || PyArray_NDIM(array) != lookup->number) return 0;
+    if (PyArray_NDIM(array) != lookup->number) return 0;
+    if (is_wrapped(value) && PyUnicode_Compare(((ArrayBase *)value)->device, PyTuple_GET_ITEM(lookup->expected, 2))) return 0;
     if (PyArray_DESCR(array) != dtype && !PyArray_EquivTypes(PyArray_DESCR(array), dtype)) return 0;
     *(*word)++ = (int64_t)PyArray_DATA(array);
     *(*word)++ = PyArray_FLAGS(array);
@@ -125,7 +132,7 @@ static int has_same_aliasing(const Variant *variant, PyObject *const *found) {
         int own = variant->arrays[k], twin = -1;
         for (int earlier = 0; earlier < k && twin < 0; earlier++) {
             int other = variant->arrays[earlier];
-            if (has_same_memory((PyArrayObject *)found[own], (PyArrayObject *)found[other])) twin = other;
+            if (has_same_memory(ndarray_of(found[own]), ndarray_of(found[other]))) twin = other;
         }
         if (twin != variant->lookups[own].same_memory) return 0;
     }
@@ -139,5 +146,10 @@ int match(const Variant *variant, PyObject *const *roots, PyObject **found, int6
         int fits = is_expected(&variant->lookups[k], found[k], found, &word);
         if (fits <= 0) return fits;
     }
-    return has_same_aliasing(variant, found) && variant->applies(frame);
+    if (!has_same_aliasing(variant, found)) return 0;
+    if (variant->applies) return variant->applies(frame);
+    PyObject *answer = PyObject_CallFunction(variant->python_applies, "N", frame_bytes(variant, frame));
+    int fits = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return fits;
 }

@@ -47,7 +47,7 @@ static int may_overlap_itself(PyArrayObject *array) {
 int refuse_overlap(const Variant *variant, PyObject *const *found) {
     for (int k = 0; k < variant->array_count; k++) {
         const Lookup *own = &variant->lookups[variant->arrays[k]];
-        PyArrayObject *written = (PyArrayObject *)found[variant->arrays[k]];
+        PyArrayObject *written = ndarray_of(found[variant->arrays[k]]);
         if (!own->written || own->same_memory >= 0 || PyArray_SIZE(written) == 0) continue;
         if (may_overlap_itself(written)) {
             PyErr_Format(PyExc_ValueError, "%U is written, but its elements overlap one another. Pass a copy.", own->name);
@@ -55,7 +55,7 @@ int refuse_overlap(const Variant *variant, PyObject *const *found) {
         }
         for (int j = 0; j < variant->array_count; j++) {
             const Lookup *other = &variant->lookups[variant->arrays[j]];
-            int shared = j == k || other->same_memory >= 0 ? 0 : overlaps(written, (PyArrayObject *)found[variant->arrays[j]]);
+            int shared = j == k || other->same_memory >= 0 ? 0 : overlaps(written, ndarray_of(found[variant->arrays[j]]));
             if (shared > 0) {
                 PyErr_Format(PyExc_ValueError,
                              "%U is written, and partly overlaps %U. Pass a copy of one, or pass the whole array "

@@ -20,11 +20,12 @@ static void *handler_realloc(void *context, void *old, size_t size) {
 static void handler_free(void *context, void *block, size_t size) { block_free(block); }
 
 static PyDataMem_Handler handler = {"indexfuse", 1, {NULL, handler_malloc, handler_calloc, handler_realloc, handler_free}};
-static PyObject *handler_capsule;
+static PyObject *handler_capsule, *cpu;
 
 int results_start(void) {
     handler_capsule = PyCapsule_New(&handler, "mem_handler", NULL);
-    return handler_capsule ? 0 : -1;
+    cpu = PyUnicode_InternFromString("cpu");
+    return handler_capsule && cpu ? 0 : -1;
 }
 
 /* `layout` holds the shape, then the strides. */
@@ -34,6 +35,12 @@ static PyArrayObject *array_at(const Output *output, const int64_t *layout, void
     return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, dtype, output->rank, shape, shape + output->rank, data, flags, NULL);
 }
 
+static PyObject *wrapped(PyArrayObject *array, PyObject *type) {
+    PyObject *result = (PyObject *)array;
+    if (array && type != Py_None) Py_SETREF(result, wrap_array((PyTypeObject *)type, result, Py_None, cpu));
+    return result;
+}
+
 static PyObject *make_fresh(const Output *output, int64_t *frame) {
     PyArrayObject *array = array_at(output, frame + output->first_number, (void *)frame[output->source], NPY_ARRAY_WRITEABLE);
     if (array) {
@@ -41,7 +48,7 @@ static PyObject *make_fresh(const Output *output, int64_t *frame) {
         PyArray_ENABLEFLAGS(array, NPY_ARRAY_OWNDATA);
         frame[output->source] = 0;
     }
-    return (PyObject *)array;
+    return wrapped(array, output->wrapper);
 }
 
 static PyObject *make_view(const Output *output, PyObject *base, const int64_t *numbers) {
@@ -49,10 +56,10 @@ static PyObject *make_view(const Output *output, PyObject *base, const int64_t *
     for (int k = 0; k < output->rank; k++) {
         if (numbers[2 + k] == 0) offset = 0; /* an empty slice may start anywhere */
     }
-    char *data = PyArray_BYTES((PyArrayObject *)base) + offset;
+    char *data = PyArray_BYTES(ndarray_of(base)) + offset;
     PyArrayObject *view = array_at(output, numbers + 2, data, writeable ? NPY_ARRAY_WRITEABLE : 0);
-    if (view && PyArray_SetBaseObject(view, Py_NewRef(base)) < 0) Py_CLEAR(view);
-    return (PyObject *)view;
+    if (view && PyArray_SetBaseObject(view, Py_NewRef(ndarray_of(base))) < 0) Py_CLEAR(view);
+    return wrapped(view, is_wrapped(base) ? (PyObject *)Py_TYPE(base) : Py_None);
 }
 
 static PyObject *make_container(const Output *output, PyObject *const *made) {

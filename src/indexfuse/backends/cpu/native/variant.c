@@ -20,8 +20,8 @@ static int unpack_lookups(Variant *self, PyObject *lookups) {
 static int unpack_outputs(Variant *self, PyObject *outputs) {
     for (int k = 0; k < self->output_count; k++) {
         Output *output = &self->outputs[k];
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(outputs, k), "iOiiiO!", &output->make, &output->value, &output->source,
-                              &output->rank, &output->first_number, &PyTuple_Type, &output->parts)) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(outputs, k), "iOiiiO!O", &output->make, &output->value, &output->source,
+                              &output->rank, &output->first_number, &PyTuple_Type, &output->parts, &output->wrapper)) {
             return -1;
         }
     }
@@ -30,14 +30,15 @@ static int unpack_outputs(Variant *self, PyObject *outputs) {
 
 static int unpack(Variant *self, PyObject *args) {
     PyObject *lookups, *outputs, *library;
-    unsigned long long applies, run;
-    if (!PyArg_ParseTuple(args, "O!O!(iii)KKOO", &PyTuple_Type, &lookups, &PyTuple_Type, &outputs, &self->first_buffer,
-                          &self->last_buffer, &self->words, &applies, &run, &self->owner, &library)) {
+    if (!PyArg_ParseTuple(args, "O!O!(iii)OOOO", &PyTuple_Type, &lookups, &PyTuple_Type, &outputs, &self->first_buffer,
+                          &self->last_buffer, &self->words, &self->python_applies, &self->python_run, &self->owner, &library)) {
         return -1;
     }
     self->description = Py_NewRef(args);
-    self->applies = (int (*)(const int64_t *))applies;
-    self->run = (int (*)(Runtime *, int64_t *))run;
+    if (PyLong_Check(self->python_run)) {
+        self->applies = (int (*)(const int64_t *))PyLong_AsVoidPtr(self->python_applies);
+        self->run = (int (*)(Runtime *, int64_t *))PyLong_AsVoidPtr(self->python_run);
+    }
     self->lookup_count = (int)PyTuple_GET_SIZE(lookups);
     self->output_count = (int)PyTuple_GET_SIZE(outputs);
     self->lookups = PyMem_New(Lookup, self->lookup_count);

@@ -1,0 +1,158 @@
+"""`ix.Array`: eager mode. Each operation is a small jitted function, and the dispatcher calls it directly."""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from indexfuse._devices import check_name, gpu
+from indexfuse._jit import Operation
+from indexfuse.backends.cpu import _native
+from indexfuse.backends.gpu import transfer
+from indexfuse.backends.gpu.textures import LAYOUTS
+from indexfuse.ir.dtypes import BY_NAME
+from indexfuse.ir.signature import Resident
+from indexfuse.trace.arguments import ARRAY_TYPES
+from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS
+from indexfuse.trace.protocols import call
+
+
+@cache
+def _function(original: Any) -> Any:
+    return Operation(lambda *args, **kwargs: call(original, *args, **kwargs))
+
+
+@cache
+def _method(name: str) -> Any:
+    return Operation(lambda array, /, *args, **kwargs: getattr(array, name)(*args, **kwargs))
+
+
+def _described(name: str) -> Any:
+    return property(operator.attrgetter(f"_host.{name}"))
+
+
+def _converted(convert: Callable[[Any], Any]) -> Callable[["Array"], Any]:
+    return lambda self: convert(self.numpy())
+
+
+class Array(_native.ArrayBase, Resident):
+    """An array on a device, with NumPy's indexing, operators and supported functions. Make one with `ix.asarray`."""
+
+    __slots__ = ("__weakref__",)
+    __module__ = "indexfuse"
+    __hash__ = None  # type: ignore[assignment]
+
+    shape, dtype, ndim, size, itemsize, nbytes = map(
+        _described, ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
+    )
+    T, mT = property(_method("transpose")), property(_function(np.matrix_transpose))  # noqa: N815
+    __getitem__ = Operation(lambda array, key: array[key])
+    __setitem__ = Operation(lambda array, key, value: array.__setitem__(key, value))
+    __bool__, __int__, __float__, __index__ = map(_converted, (bool, int, float, operator.index))
+    item, tolist = _converted(np.ndarray.item), _converted(np.ndarray.tolist)
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def layout(self) -> str:
+        return "buffer" if self._memory is None else str(self._memory.layout)
+
+    def numpy(self) -> Any:
+        """The contents as an ndarray: the same memory on the CPU, a copy from any other device."""
+        if self._memory is None:
+            return self._host[...]
+        dense = self if self._host.flags.c_contiguous else self.copy()
+        return transfer.download(gpu(self._device), dense._memory, dense._host)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False and self._memory is not None:
+            raise ValueError(f"An array on {self._device} cannot become an ndarray without a copy")
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._shared().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._shared().__dlpack_device__()
+
+    def _shared(self) -> Any:
+        if self._memory is not None:
+            raise BufferError(f"An array on {self._device} cannot be shared through DLPack. Call .numpy() for a copy.")
+        return self._host
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return _function(ufunc if method == "__call__" else (ufunc, method))(*inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _function(function)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(f"'indexfuse.Array' object has no attribute '{name}'")
+        return MethodType(_method(name), self)
+
+    def __len__(self) -> int:
+        return len(self._host)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(_method("__eq__")(self, value).any())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return asarray, (self.numpy().copy(), self.device, self.layout)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.numpy(), separator=", ", prefix="Array(")
+        return (
+            f"Array({values}, shape={self.shape}, dtype={self.dtype}, device={self.device!r}, layout={self.layout!r})"
+        )
+
+
+_BINARY = [*ARITHMETIC_OPERATORS, "matmul"]
+for _name in (*COMPARISON_OPERATORS, *_BINARY, *[form + name for form in "ri" for name in _BINARY], "divmod"):
+    setattr(Array, f"__{_name}__", _method(f"__{_name}__"))
+for _name in ("neg", "pos", "abs", "invert"):
+    setattr(Array, f"__{_name}__", _method(f"__{_name}__"))
+
+
+def asarray(x: Any, device: str = "cpu", layout: str | None = None) -> Array:
+    """`x` as an `ix.Array`, with no copy if it is already there.
+
+    On Vulkan, `layout` is "buffer", or a texture packed by "channels", "width" or "height".
+
+    >>> asarray([[1, 2], [3, 4]])[:, 1] * 2
+    Array([4, 8], shape=(2,), dtype=int64, device='cpu', layout='buffer')
+    """
+    check_name(device)
+    if layout not in (None, *(LAYOUTS if device != "cpu" else ["buffer"])):
+        raise ValueError(f"layout must be 'buffer' or, on Vulkan, one of {LAYOUTS[1:]}, not {layout!r}")
+    if isinstance(x, Array) and x.device == device:
+        if layout in (None, x.layout):
+            return x
+        copy = x.copy()
+        memory, like = copy._memory, copy._host
+    else:
+        like = _on_host(x)
+        if device == "cpu":
+            return Array._wrap(like, None, "cpu")
+        memory = transfer.upload(gpu(device), like)
+    memory = transfer.with_layout(gpu(device), memory, like, layout or "buffer")
+    placed: Array = transfer.resident(Array, memory, like.shape, like.dtype.newbyteorder("="), device)
+    return placed
+
+
+def _on_host(x: Any) -> Any:
+    if isinstance(x, np.ndarray) and type(x) not in ARRAY_TYPES:
+        raise TypeError(f"x is a {type(x).__name__}, whose rules differ from ndarray's. Pass np.asarray(x).")
+    is_foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray | Array)
+    array = np.from_dlpack(x) if is_foreign else np.asarray(x)[...]
+    if array.dtype.name not in BY_NAME:
+        raise TypeError(f"x has the dtype {array.dtype}. Use a bool, integer or real floating dtype.")
+    return array

@@ -1,0 +1,53 @@
+"""Exprs that the host evaluates on every call, as a Python function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from indexfuse.ir.dtypes import BOOL, INDEX
+from indexfuse.ir.expr import Expr, walk
+from indexfuse.ir.operations import compute
+
+Known = dict[Expr, Any]  # the values of params, sizes, and what the runner supplies
+
+_ON_INTEGERS = {
+    "minimum": "min({}, {})",
+    "maximum": "max({}, {})",
+    "quot": "{} // max({}, 1)",
+    "rem": "{} % max({}, 1)",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "bitwise_and": "{} & {}",
+}
+_ON_BOOLS = {"bitwise_and": "{} and {}", "bitwise_or": "{} or {}", "invert": "not {}"}
+
+
+def evaluator(roots: Sequence[Expr]) -> Callable[[Known], tuple[Any, ...]]:
+    """Index arithmetic is plain Python. Anything else goes through the table of operations, for its rounding."""
+    exprs = list(walk(roots))
+    names = {expr: f"v{number}" for number, expr in enumerate(exprs)}
+    lines = [
+        f"{names[expr]} = {_text(expr, number, [names[arg] for arg in expr.args])}" for number, expr in enumerate(exprs)
+    ]
+    scope: dict[str, Any] = {"exprs": exprs, "general": _general}
+    returned = "".join(f"{names[root]}, " for root in roots)
+    exec("\n ".join(["def evaluate(known):", *lines, f"return ({returned})"]), scope)
+    function: Callable[[Known], tuple[Any, ...]] = scope["evaluate"]
+    return function
+
+
+def _text(expr: Expr, number: int, args: list[str]) -> str:
+    if not args:
+        return f"exprs[{number}].value" if expr.op == "const" else f"known[exprs[{number}]]"
+    operand_type = expr.args[0].dtype
+    if expr.op == "select":
+        return f"{args[1]} if {args[0]} else {args[2]}"
+    if operand_type is INDEX and expr.op in ("add", "multiply"):
+        return (" + " if expr.op == "add" else " * ").join(args)
+    table = _ON_INTEGERS if operand_type.is_integer else _ON_BOOLS if operand_type is BOOL else {}
+    template = table.get(expr.op)
+    return template.format(*args) if template else f"general(exprs[{number}], {', '.join(args)})"
+
+
+def _general(expr: Expr, *operands: Any) -> Any:
+    return compute(expr.op, expr.dtype, operands, [arg.dtype for arg in expr.args])

@@ -1,0 +1,128 @@
+"""Gives every `index` Expr a machine type, and turns all that the host can compute into a `uniform`.
+
+A coordinate is evaluated in 32 bits. That is exact for sums and products, whose low bits depend on no others.
+Division and comparison of coordinates rest on `limits`, which the runner holds below 2**31.
+Numbers that are data, such as an index before its check, keep 64 bits.
+"""
+
+from functools import reduce
+
+from indexfuse.backends.gpu.shader import Shader
+from indexfuse.ir import build
+from indexfuse.ir.build import cast
+from indexfuse.ir.dtypes import INDEX, INT32, INT64, UINT32, DType
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, operations_in, walk
+from indexfuse.ir.operations import OPERATIONS
+from indexfuse.ir.polynomial import add_all, bounds, multiply_all, terms
+
+_ON_DEVICE = ("var", "load", "texel", "index", "clamp", "require", "lanes")
+_ADDRESSED = ("load", "texel")
+
+
+def is_uniform(expr: Expr) -> bool:
+    return operations_in(expr).isdisjoint(_ON_DEVICE)
+
+
+def limits(shader: Shader) -> Exprs:
+    exprs = (*shader.grid, *shader.exprs())
+    sizes = [expr.args[-1] for expr in find(exprs, "var", "index", "clamp")]
+    dividends = [division.args[0] for division in find(exprs, "quot", "rem") if division.variables]
+    return tuple(dict.fromkeys(map(_largest, sizes + dividends)))
+
+
+def _largest(expr: Expr) -> Expr:
+    """A bound on its magnitude, that the host can compute. What is read from memory counts as in range."""
+    if is_uniform(expr):
+        return build.apply("absolute", expr)
+    if expr.op in ("var", "index", "clamp", "rem"):
+        return build.maximum(build.subtract(_largest(expr.args[-1]), 1), 0)
+    if expr.op in ("add", "multiply"):
+        parts = [multiply_all([build.const(abs(k)), *map(_largest, atoms)]) for atoms, k in terms(expr).items()]
+        return add_all(parts)
+    return build.quot(_largest(expr.args[0]), _largest(expr.args[1])) if expr.op == "quot" else build.ZERO
+
+
+def narrowed(shader: Shader) -> Shader:
+    narrowing = _Narrowing()
+    result = shader.rewritten(narrowing.of)
+    grid = tuple(map(narrowing.narrow, shader.grid))
+    serial = shader.serial and narrowing.narrow(shader.serial)
+    return Shader(grid, result.stores, result.where, serial, result.carry)
+
+
+def _widened(op: str, args: list[Expr]) -> Expr:
+    """Integers of under 32 bits are computed in 32, and cut back."""
+    dtype = args[0].dtype
+    if not dtype.is_integer or dtype.bits >= 32:
+        return reduce(lambda a, b: build.apply(op, a, b), args) if len(args) > 1 else build.apply(op, *args)
+    result = build.apply(op, *[cast(arg, INT32 if dtype.kind == "i" else UINT32) for arg in args])
+    return result if OPERATIONS[op].compares else cast(result, dtype)
+
+
+class _Narrowing:
+    def __init__(self) -> None:
+        self._full: dict[Expr, Expr] = {}  # an index as an int64
+        self._low: dict[Expr, Expr] = {}  # its low half
+
+    def narrow(self, expr: Expr) -> Expr:
+        self.of(expr)
+        return self._low[expr]
+
+    def of(self, root: Expr) -> Expr:
+        for expr in walk([root], self._enter):
+            self._translate(expr)
+        return self._full[root]
+
+    def _enter(self, expr: Expr) -> bool:
+        if expr not in self._full and is_uniform(expr):
+            self._full[expr] = self._uniform(expr, INT64 if expr.dtype is INDEX else expr.dtype)
+            self._low[expr] = self._uniform(expr, INT32)
+        return expr not in self._full
+
+    def _uniform(self, expr: Expr, dtype: DType) -> Expr:
+        if expr.op != "const":
+            return intern("uniform", dtype, value=expr)
+        return build.const((expr.value - dtype.low) % 2**dtype.bits + dtype.low, dtype) if expr.dtype is INDEX else expr
+
+    def _translate(self, expr: Expr) -> None:
+        op = expr.op
+        full = [self._full[arg] for arg in expr.args]
+        low = [self._low[arg] if arg.dtype is INDEX else self._full[arg] for arg in expr.args]
+        if op == "var":
+            result = intern("var", INT32, (self._low[extent(expr)],), expr.value)
+        elif op in ("index", "clamp"):
+            result = self._coordinate(expr, full, low)
+        elif op in (*_ADDRESSED, "lane", "fold", "carried"):
+            result = intern(op, INT64 if expr.dtype is INDEX else expr.dtype, tuple(low), expr.value)
+        elif op == "cast":
+            result = cast(full[0], INT64 if expr.dtype is INDEX else expr.dtype)
+        elif op not in OPERATIONS:
+            result = build.rebuild(expr, tuple(full)) if op != "select" else build.select(*full)
+        elif expr.args[0].dtype is INDEX and expr.variables and op not in ("add", "multiply"):
+            result = _widened(op, low)
+        else:
+            result = _widened({"quot": "truncated_divide", "rem": "fmod"}.get(op, op), self._safe(op, full))
+        self._full[expr] = cast(result, INT64) if expr.dtype is INDEX else result
+        if expr.dtype is INDEX:
+            self._low[expr] = self._low_half(expr, result, full, low)
+
+    def _safe(self, op: str, args: list[Expr]) -> list[Expr]:
+        return [args[0], build.maximum(args[1], 1)] if op in ("quot", "rem") else args
+
+    def _low_half(self, expr: Expr, result: Expr, full: list[Expr], low: list[Expr]) -> Expr:
+        if expr.op in ("add", "multiply"):
+            return _widened(expr.op, low)
+        if expr.op == "select":
+            return build.select(*low)
+        return cast(full[0] if expr.op == "cast" else result, INT32)
+
+    def _coordinate(self, expr: Expr, full: list[Expr], low: list[Expr]) -> Expr:
+        (value, size), (least, greatest) = low, bounds(expr.args[0])
+        wraps = least < 0 and (expr.op == "clamp" or expr.value.wraps)
+        wrapped = build.wrap_negative(value, size) if wraps else value
+        inside = build.less(cast(wrapped, UINT32), cast(size, UINT32))
+        if expr.op == "index":
+            if least < INT32.low or greatest > INT32.high:
+                inside = build.all_of(inside, build.equal(cast(value, INT64), full[0]))
+            inside = build.require(inside, tuple(full), expr.value)
+        return build.select(inside, wrapped, 0)

@@ -1,0 +1,195 @@
+"""A Plan as a variant that runs on a GPU: it brings the arguments there, runs, and builds the return value."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from indexfuse.backends.gpu.device import NONE, Device, Memory
+from indexfuse.backends.gpu.host import Known
+from indexfuse.backends.gpu.lowering import lower
+from indexfuse.backends.gpu.runner import Caches, CheckFailedError, Placed, Run, new_texture
+from indexfuse.backends.gpu.transfer import as_bytes, resident
+from indexfuse.ir import build
+from indexfuse.ir.expr import Expr, find
+from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
+from indexfuse.ir.plan import Fill, Launch, Plan, buffers_of, exprs_of
+from indexfuse.ir.signature import Make, Output, Resident, Signature, host_array
+
+Failure = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Options:
+    defer: Callable[[Memory], None] | None = None  # takes the status, in place of a wait for it
+    lowest_thread: bool = False  # runs again, to report the failure that comes first
+
+
+class Program:
+    def __init__(self, plan: Plan, signature: Signature, options: Options) -> None:
+        self._signature, self._options, self._caches = signature, options, Caches()
+        self._plan = plan = _with_dense_uploads(plan, {a.word for a in signature.arguments if a.device == "cpu"})
+        self._steps = lower(plan)
+        self.can_fail = bool(find([expr for step in plan.steps for expr in exprs_of(step)], "index", "require"))
+        self._guard = (build.all_of(*plan.guards),)
+        used = {buffer.number: buffer for step in plan.steps for buffer in buffers_of(step) if buffer.is_argument}
+        self._arguments = [(argument, used[argument.word]) for argument in signature.arguments if argument.word in used]
+        kernels = [step.kernel for step in plan.steps if isinstance(step, Launch)]
+        writers = {
+            b: [k for k in kernels if k.target and k.target.value is b] for step in plan.steps for b in buffers_of(step)
+        }
+        self._written = {buffer for buffer, found in writers.items() if found}
+        tables = {step.buffer for step in plan.steps if isinstance(step, Fill)}
+        self._constant = tables - self._written - set(plan.results)
+        self._fillable = {b for b in plan.results if b not in tables and len(writers[b]) == 1 and _fills(writers[b][0])}
+        fields: Any = {f"word{k}": (param.dtype.numpy, 8 * k) for k, param in enumerate(signature.params)}
+        self._frame = np.dtype(fields or [("unused", "i8")])
+        self._home = next((argument.device for argument in signature.arguments if argument.device != "cpu"), None)
+
+    def known(self, frame: bytes) -> Known:
+        return dict(zip(self._signature.params, np.frombuffer(frame.ljust(8), self._frame, 1).item(), strict=False))
+
+    def applies(self, frame: bytes) -> bool:
+        return bool(self._caches.evaluator(self._guard)(self.known(frame))[0])
+
+    def run(self, device: Device, found: Sequence[Any], frame: bytes) -> tuple[Any, Failure | None]:
+        """The return value, or the failure."""
+        with device.lock:
+            try:
+                return self._attempt(device, found, frame, NONE), None
+            except CheckFailedError as first:
+                if not self._options.lowest_thread:
+                    return None, first.failure
+                try:
+                    self._attempt(device, found, frame, first.thread)
+                except CheckFailedError as lowest:
+                    return None, lowest.failure
+                return None, first.failure
+            finally:
+                device.discard()
+
+    def _attempt(self, device: Device, found: Sequence[Any], frame: bytes, reporter: int) -> Any:
+        run = Run(device, self._caches, self.known(frame), can_fail=self.can_fail, reporter=reporter)
+        results = self.record(run, found)
+        stay = {self._plan.results[o.source] for o in self._signature.outputs if o.make is Make.FRESH and self._home}
+        fetched = [buffer for buffer in self._plan.results if buffer not in stay]
+        written = [(a, buffer) for a, buffer in self._arguments if buffer in self._written and a.device == "cpu"]
+        memories = [results[buffer] for buffer in fetched] + [run.placed[buffer].memory for _, buffer in written]
+        if memories or not (self._options.defer and run.status):
+            data = run.finish([(memory, 0, memory.nbytes) for memory in memories])
+        else:
+            data = device.submit()
+            self._options.defer(run.status)
+        for (argument, buffer), contents in zip(written, data[len(fetched) :], strict=True):
+            array = host_array(found[argument.lookup])
+            array[...] = contents.view(buffer.dtype.numpy).reshape(array.shape)
+        return self._return_value(run, found, results | dict(zip(fetched, data, strict=False)))
+
+    def record(self, run: Run, found: Any) -> dict[Buffer, Any]:
+        """All but the last submit. Gives the results' memory."""
+        first = next((a for a in self._signature.arguments if a.is_data and a.device != "cpu"), None)
+        layout = found[first.lookup]._memory.layout if first else "buffer"
+        arrays = {self._plan.results[o.source] for o in self._signature.outputs if o.make is Make.FRESH}
+        textured = arrays if layout != "buffer" else set()
+        run.layouts, run.constant = dict.fromkeys(textured & self._fillable, layout), self._constant
+        shadows = self._place_arguments(run, found)
+        run.steps(self._steps)
+        for texture in {
+            found[a.lookup]._memory for a, b in self._arguments if b in self._written and a.device != "cpu"
+        }:
+            if texture in shadows:
+                run.convert(shadows[texture], texture)
+        results: dict[Buffer, Any] = {buffer: run.placed[buffer].memory for buffer in self._plan.results}
+        for buffer in textured - self._fillable:
+            if packed := new_texture(run.device, buffer.dtype, run.evaluate(buffer.shape), layout):
+                results[buffer] = run.convert(results[buffer], packed)
+        return results
+
+    def _place_arguments(self, run: Run, found: Sequence[Any]) -> dict[Memory, Memory]:
+        """A texture that is written, or seen through a view, is unpacked to a buffer first. Gives those."""
+        shadows: dict[Memory, Memory] = {}
+        for argument, buffer in self._arguments:
+            if argument.device == "cpu":
+                data = as_bytes(host_array(found[argument.lookup]))
+                keeps = argument.is_captured and buffer not in self._written
+                run.placed[buffer] = Placed(run.upload_once(buffer, data) if keeps else run.upload(data))
+        for argument, buffer in self._arguments:
+            if argument.device != "cpu":
+                memory, description = found[argument.lookup]._memory, found[argument.lookup]._host
+                offset = run.known[self._signature.params[argument.word]] - memory.address
+                is_whole = description.shape == memory.shape and description.flags.c_contiguous
+                if memory.dtype and (buffer in self._written or not is_whole):
+                    memory = shadows.get(memory) or shadows.setdefault(memory, run.unpacked(memory))
+                run.placed[buffer] = Placed(memory, offset)
+        return shadows
+
+    def _return_value(self, run: Run, found: Sequence[Any], results: dict[Buffer, Any]) -> Any:
+        numbers, made = run.evaluate(self._plan.numbers), []
+        for output in self._signature.outputs:
+            if output.make in (Make.CONSTANT, Make.FOUND):
+                made.append(output.value if output.make is Make.CONSTANT else found[output.source])
+            elif output.make is Make.CALL:
+                made.append(output.value(tuple(made[part] for part in output.parts)))
+            elif output.make is Make.VIEW:
+                made.append(_view(made[output.source], output, numbers[output.first_number :]))
+            else:
+                buffer = self._plan.results[output.source]
+                made.append(self._fresh(output, buffer, run.evaluate(buffer.shape), results[buffer]))
+        return made[-1]
+
+    def _fresh(self, output: Output, buffer: Buffer, shape: tuple[int, ...], contents: Any) -> Any:
+        if isinstance(contents, Memory):
+            assert output.wrapper and self._home
+            return resident(output.wrapper, contents, shape, buffer.dtype.numpy, self._home)
+        array = contents.view(buffer.dtype.numpy).reshape(shape)
+        if output.make is not Make.FRESH:
+            return array[()] if output.make is Make.SCALAR else array.item()
+        array = array.astype(output.value, copy=False)
+        return output.wrapper._wrap(array, None, "cpu") if output.wrapper else array
+
+
+def _view(base: Any, output: Output, numbers: Sequence[int]) -> Any:
+    writeable, offset, *layout = numbers[: 2 + 2 * output.rank]
+    shape, strides, array = tuple(layout[: output.rank]), tuple(layout[output.rank :]), host_array(base)
+    start = array.ctypes.data + (offset if all(shape) else 0)
+    window = _Window(
+        {
+            "version": 3,
+            "typestr": f"|V{array.itemsize}",
+            "data": (start, not writeable),
+            "shape": shape,
+            "strides": strides,
+        },
+        array,
+    )
+    view = np.asarray(window).view(array.dtype)
+    return type(base)._wrap(view, base._memory, base._device) if isinstance(base, Resident) else view
+
+
+@dataclass
+class _Window:
+    __array_interface__: dict[str, Any]
+    base: Any
+
+
+def _fills(kernel: Kernel) -> bool:
+    """Whether it writes every element once, so that it can write whole texels."""
+    whole = kernel.target and kernel.target.args == build.axes(kernel.target.value.shape)
+    plain = kernel.where is build.TRUE and not (kernel.op or kernel.counter or kernel.value.op == "reduce")
+    return bool(whole) and plain
+
+
+def _with_dense_uploads(plan: Plan, words: set[int]) -> Plan:
+    """An array from the host arrives in C order, whatever its strides are there."""
+    dense: dict[Buffer, Buffer] = {}
+
+    def relocate(expr: Expr) -> Expr:
+        old = expr.value
+        if expr.op != "load" or not old.is_argument or old.number not in words:
+            return expr
+        return dense.setdefault(old, replace(old, strides=dense_strides(old.shape, old.dtype.itemsize))).load(expr.args)
+
+    rewrite = build.rewriter(relocate)
+    steps = [replace(s, kernel=s.kernel.rewritten(rewrite)) if isinstance(s, Launch) else s for s in plan.steps]
+    return replace(plan, steps=tuple(steps))

@@ -1,0 +1,64 @@
+"""Goes through a call without a device, to tell what it would dispatch and allocate."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import accumulate, count
+from threading import RLock
+from typing import Any
+
+from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
+from indexfuse.backends.gpu.host import Known
+from indexfuse.backends.gpu.program import Program
+from indexfuse.backends.gpu.runner import Caches, Run
+from indexfuse.backends.gpu.shader import Shader
+from indexfuse.ir.expr import Expr
+
+
+class Rehearsal:
+    """A Device that only takes notes."""
+
+    def __init__(self, limits: Limits, source_of: Callable[[Shader, Bindings, Limits], str]) -> None:
+        self.limits, self.lock, self._source_of = limits, RLock(), source_of
+        self.dispatches: list[tuple[str, int]] = []  # source and threads
+        self._changes: list[tuple[int, int]] = []  # which memory, and the bytes that it takes or gives back
+        self._uploads: set[int] = set()
+        self._numbers = count()
+
+    def play(self, program: Program, known: Known, arrays: dict[int, Any], size_of: Callable[[Expr], int]) -> int:
+        """Gives the peak of the temporaries' bytes. `size_of` guesses the sizes that depend on contents."""
+
+        class Guessing(Run):
+            def read_size(self, size: Expr, source: Expr) -> int:
+                return size_of(size)
+
+        results = program.record(Guessing(self, Caches(), known, can_fail=program.can_fail), arrays)
+        kept = self._uploads | {memory.parts[0] for memory in results.values()}
+        return max(accumulate((change for number, change in self._changes if number not in kept), initial=0))
+
+    def allocate(self, nbytes: int) -> Memory:
+        memory = Memory(nbytes, [number := next(self._numbers)])
+        self._changes.append((number, nbytes))
+        weakref.finalize(memory, self._changes.append, (number, -nbytes))
+        return memory
+
+    def allocate_texture(self, extent: tuple[int, int, int], itemsize: int) -> Memory:
+        return self.allocate(math.prod(extent) * 4 * min(itemsize, 4))
+
+    def write(self, memory: Memory, data: Bytes) -> None:
+        self._uploads.add(memory.parts[0])
+
+    def copy(self, source: Memory, target: Memory, offset: int) -> None:
+        pass
+
+    def compile(self, shader: Shader, bindings: Bindings) -> str:
+        return self._source_of(shader, bindings, self.limits)
+
+    def dispatch(self, pipeline: str, memories: Sequence[Memory], uniforms: bytes, threads: int) -> None:
+        self.dispatches.append((pipeline, threads))
+
+    def submit(self, reads: Sequence[tuple[Memory, int, int]] = ()) -> list[Bytes]:
+        return []
+
+    def discard(self) -> None:
+        pass

@@ -1,0 +1,195 @@
+"""Records the steps of one call on a device."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from indexfuse.backends.gpu import textures
+from indexfuse.backends.gpu.addressing import base_of
+from indexfuse.backends.gpu.device import NONE, STATUS, Bytes, Device, Memory, Slot
+from indexfuse.backends.gpu.host import Known, evaluator
+from indexfuse.backends.gpu.launching import MAX_ELEMENTS, Compiled, compile_shader, pages_of, share_bindings
+from indexfuse.backends.gpu.lowering import copying
+from indexfuse.backends.gpu.shader import ROUND, Repeat, Shader, Step, Swap
+from indexfuse.ir.dtypes import DType
+from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.kernel import Buffer
+from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
+
+_CLEAN = np.array([(NONE, NONE, 0, 0, 0)], STATUS).view(np.uint8)
+
+
+class CheckFailedError(Exception):
+    def __init__(self, status: Any) -> None:
+        self.failure = (int(status["site"]), int(status["first"]), int(status["second"]))
+        self.thread = int(status["thread"])
+
+
+class Placed(NamedTuple):
+    memory: Memory
+    offset: int = 0  # in bytes
+
+
+class Caches:
+    """What a program works out once, and keeps for all its calls."""
+
+    def __init__(self) -> None:
+        self.evaluator: Callable[[Exprs], Callable[[Known], tuple[Any, ...]]] = cache(evaluator)
+        self.uploads: dict[Buffer, tuple[Bytes, Memory]] = {}
+
+
+class _Prepared:
+    def __init__(self, shader: Shader) -> None:
+        self.buffers, self.written = shader.buffers(), [target.value for target in shader.targets()]
+        self.bases = list(map(base_of, self.buffers))
+        self.compiled: dict[Any, Compiled] = {}
+
+
+_prepared: WeakKeyDictionary[Shader, _Prepared] = WeakKeyDictionary()
+
+
+def new_texture(device: Device, dtype: DType, shape: tuple[int, ...], layout: str) -> Memory | None:
+    """None if no texture can hold the array."""
+    if len(shape) > textures.MAX_RANK:
+        return None
+    width, height, depth = (max(side, 1) for side in textures.texture_extent(shape, layout, dtype.itemsize))
+    if max(width, height, depth) > device.limits.texture_side:
+        return None
+    memory = device.allocate_texture((width, height, depth), dtype.itemsize)
+    memory.nbytes, memory.layout, memory.shape, memory.dtype = math.prod(shape) * dtype.itemsize, layout, shape, dtype
+    return memory
+
+
+def new_buffer(device: Device, dtype: DType, shape: Sequence[int]) -> Memory:
+    count = math.prod(shape)
+    if count * dtype.itemsize >= 2**63:
+        raise ValueError("array is too big: its size in bytes overflows")
+    if count > MAX_ELEMENTS:
+        raise MemoryError(f"Unable to allocate {count:,} elements: an array on a GPU holds fewer than 2**31")
+    return device.allocate(count * dtype.itemsize)
+
+
+def raise_if_failed(status_bytes: Bytes) -> None:
+    status = status_bytes.view(STATUS)[0]
+    if status["dispatch"] != NONE:
+        raise CheckFailedError(status)
+
+
+class Run:
+    def __init__(self, device: Device, caches: Caches, known: Known, *, can_fail: bool, reporter: int = NONE) -> None:
+        """`reporter` is the one thread that may report a failure."""
+        self.device, self.known = device, known
+        self.placed: dict[Buffer, Placed] = {}
+        self.layouts: dict[Buffer, str] = {}  # for buffers that are to be textures if they fit
+        self.constant: set[Buffer] = set()  # tables that nothing writes
+        self.status = self.upload(_CLEAN) if can_fail else None
+        self._caches, self._reporter, self._dispatches, self._committed = caches, reporter, 0, False
+
+    def evaluate(self, exprs: Exprs) -> tuple[Any, ...]:
+        return self._caches.evaluator(exprs)(self.known)
+
+    def upload(self, data: Bytes) -> Memory:
+        memory = self.device.allocate(data.size)
+        self.device.write(memory, data)
+        return memory
+
+    def finish(self, reads: list[tuple[Memory, int, int]]) -> list[Bytes]:
+        """Submits what is recorded. One readback brings both the status and `reads`."""
+        if self.status is None:
+            return self.device.submit(reads)
+        *data, status = self.device.submit([*reads, (self.status, 0, STATUS.itemsize)])
+        raise_if_failed(status)
+        return data
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Shader):
+                self._dispatch(step)
+            elif isinstance(step, Repeat):
+                for turn in range(self.evaluate((step.count,))[0]):
+                    if step.count.dtype.kind != "b":
+                        self.known[ROUND] = turn
+                    self.steps(step.steps)
+            elif isinstance(step, Allocate):
+                self._allocate(step.buffer)
+            elif isinstance(step, Free):
+                del self.placed[step.buffer]
+            elif isinstance(step, Swap):
+                self.placed[step.first], self.placed[step.second] = self.placed[step.second], self.placed[step.first]
+            elif isinstance(step, Fill):
+                self._fill(step.buffer, self.evaluate(step.elements))
+            elif isinstance(step, ReadSize):
+                self.known[step.size] = self.read_size(step.size, step.source)
+            else:
+                self._committed |= isinstance(step, Commit)
+
+    def _allocate(self, buffer: Buffer) -> None:
+        shape, layout = self.evaluate(buffer.shape), self.layouts.get(buffer)
+        texture = layout and new_texture(self.device, buffer.dtype, shape, layout)
+        self.placed[buffer] = Placed(texture or new_buffer(self.device, buffer.dtype, shape))
+
+    def _fill(self, buffer: Buffer, values: tuple[Any, ...]) -> None:
+        data = np.array(values, buffer.dtype.numpy).view(np.uint8)
+        if buffer in self.constant:
+            self.placed[buffer] = Placed(self.upload_once(buffer, data))
+        else:
+            self.device.write(self.placed[buffer].memory, data)
+
+    def upload_once(self, buffer: Buffer, data: Bytes) -> Memory:
+        """Reuses the last upload for this buffer if the bytes are the same."""
+        before, memory = self._caches.uploads.get(buffer, (None, None))
+        if memory is None or before is None or not np.array_equal(before, data):
+            before = data.copy()
+            memory = self.upload(before)
+            self._caches.uploads[buffer] = before, memory
+        return memory
+
+    def read_size(self, size: Expr, source: Expr) -> int:
+        [offset] = self.evaluate((source.value.offset(source.args),))
+        [data] = self.finish([(self.placed[source.value].memory, offset, 8)])
+        return int(data.view(np.int64)[0])
+
+    def convert(self, source: Memory, target: Memory) -> Memory:
+        """Packs a buffer into a texture, or unpacks one."""
+        texture = source if source.dtype else target
+        assert texture.dtype
+        shader, *buffers = copying(texture.dtype, len(texture.shape))
+        self.known.update(zip(buffers[0].shape, texture.shape, strict=True))
+        self.placed.update(zip(buffers, (Placed(source), Placed(target)), strict=True))
+        self._dispatch(shader)
+        return target
+
+    def unpacked(self, texture: Memory) -> Memory:
+        return self.convert(texture, self.device.allocate(texture.nbytes))
+
+    def _dispatch(self, shader: Shader) -> None:
+        device = self.device
+        prepared = _prepared.get(shader) or _prepared.setdefault(shader, _Prepared(shader))
+        places = [self.placed[buffer] for buffer in prepared.buffers]
+        written = {self.placed[buffer].memory for buffer in prepared.written}
+        sampled = [m for m in dict.fromkeys(place.memory for place in places) if m.dtype and m not in written]
+        unpacked = {texture: Placed(self.unpacked(texture)) for texture in sampled[device.limits.textures :]}
+        places = [unpacked.get(place.memory, place) for place in places]
+        moved = share_bindings(device, list(dict.fromkeys(place.memory for place in places)), written)
+        slots: dict[Memory, int] = {}
+        slot_numbers = []
+        for buffer, base, (memory, offset) in zip(prepared.buffers, prepared.bases, places, strict=True):
+            bound, start = moved.get(memory, (memory, 0))
+            self.known[base] = (start + offset) // buffer.dtype.itemsize
+            slot_numbers.append(slots.setdefault(bound, len(slots)))
+        kinds = tuple(Slot(memory.layout, pages_of(memory, device.limits)) for memory in slots)
+        guarded = self._committed and self.status is not None
+        key = (device, kinds, tuple(slot_numbers), guarded)
+        if key not in prepared.compiled:
+            slot_of = dict(zip(prepared.buffers, slot_numbers, strict=True))
+            prepared.compiled[key] = compile_shader(device, shader, slot_of, kinds, guarded)
+        compiled = prepared.compiled[key]
+        threads, uniforms = compiled.uniforms(self.known, (self._dispatches, self._reporter))
+        self._dispatches += 1
+        if threads:
+            status = [self.status] if self.status and compiled.reports else []
+            device.dispatch(compiled.pipeline, [*slots, *status], uniforms, threads)

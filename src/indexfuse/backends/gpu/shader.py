@@ -1,0 +1,134 @@
+"""Shaders, and the steps that a GPU plan has besides those of `ir.plan`.
+
+A Shader is a Kernel whose threads are all independent. Its Exprs may hold two more operations:
+
+    carried  a value that a serial loop hands on; `args` are its first value and that loop
+    fold     `args[2]`, a carried value, after `args[0]` has replaced it at each point of the loop `args[3]`
+             where `args[1]` holds
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from indexfuse.ir import build
+from indexfuse.ir.build import TRUE
+from indexfuse.ir.dtypes import INDEX, DType
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
+from indexfuse.ir.kernel import Buffer, dense_strides
+from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
+from indexfuse.ir.polynomial import bounds
+
+MAX_ITERATIONS = 65_535  # lavapipe silently ends a thread's loops after this many in all
+LANES = 4  # the points that a thread may take side by side
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Expr | None  # a load; without one the value is evaluated for its checks
+    value: Expr
+    where: Expr = TRUE  # the value is evaluated either way
+    atomic: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Shader:
+    """A thread for each point of `grid` where `where` holds. It evaluates all its stores, then makes them.
+
+    With a `serial` loop it does so at each point of that loop, and then sets `carry[0]` to `carry[1]`.
+    """
+
+    grid: Exprs
+    stores: tuple[Store, ...]
+    where: Expr = TRUE
+    serial: Expr | None = None
+    carry: tuple[Expr, Expr] | None = None
+
+    def targets(self) -> list[Expr]:
+        return [store.target for store in self.stores if store.target]
+
+    def operands(self) -> Exprs:
+        """What a thread evaluates for its stores."""
+        parts = [(*(store.target.args if store.target else ()), store.value, store.where) for store in self.stores]
+        return (*[expr for part in parts for expr in part], *(self.carry or ()))
+
+    def exprs(self) -> Exprs:
+        return (self.where, *filter(None, [self.serial]), *self.operands(), *self.targets())
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.value for load in find(self.exprs(), "load")))
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Shader":
+        """The grid stays as it is."""
+        stores = [
+            Store(s.target and rewrite(s.target), rewrite(s.value), rewrite(s.where), s.atomic) for s in self.stores
+        ]
+        carry = self.carry and (rewrite(self.carry[0]), rewrite(self.carry[1]))
+        serial = self.serial and rewrite(self.serial)
+        return replace(self, stores=tuple(stores), where=rewrite(self.where), serial=serial, carry=carry)
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Exchanges the memory of two buffers."""
+
+    first: Buffer
+    second: Buffer
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs the steps `count` times, which may be a condition. ROUND is the number of the innermost one's turn."""
+
+    count: Expr
+    steps: "list[Step]"
+
+
+Step = Shader | Swap | Repeat | Allocate | Free | Fill | ReadSize | Commit
+
+ROUND = intern("given", INDEX, value="round")  # a number that the runner supplies
+
+
+def scratch(dtype: DType, *shape: Expr) -> Buffer:
+    return Buffer(-1, dtype, shape, dense_strides(shape, dtype.itemsize))
+
+
+def with_scratch(buffers: list[Buffer], steps: list[Step]) -> list[Step]:
+    return [*map(Allocate, buffers), *steps, *map(Free, buffers)]
+
+
+def loop(label: Any, size: Expr) -> Expr:
+    """A variable, even over one element."""
+    return intern("var", INDEX, (size,), label)
+
+
+def carried(start: Expr, over: Expr) -> Expr:
+    return intern("carried", start.dtype, (start, over))
+
+
+def fold(start: Expr, over: Expr, step: Callable[[Expr], Expr], where: Expr = TRUE) -> Expr:
+    value = carried(start, over)
+    return intern("fold", start.dtype, (step(value), where, value, over))
+
+
+def at_position(loops: Exprs, position: Expr) -> Callable[[Expr], Expr]:
+    """A rewrite of these loops to their point at a flat position, in C order."""
+    return build.substituter(dict(zip(loops, build.unravel(position, tuple(map(extent, loops))), strict=True)))
+
+
+def _iterations_inside(exprs: Exprs) -> int:
+    """Some operations are loops themselves."""
+    costs = {("f", 32): 40, ("f", 64): 200, ("i", 64): 66, ("u", 64): 66}
+    return sum(costs.get((e.dtype.kind, e.dtype.bits), 0) for e in find(exprs, "fmod", "truncated_divide", "power"))
+
+
+def longest_loop(exprs: Exprs) -> int:
+    """How often a thread can surely evaluate them, in each lane. A power of two."""
+    return 1 << max((MAX_ITERATIONS // (_iterations_inside(exprs) * LANES + 2)).bit_length() - 1, 1)
+
+
+def iterations(shader: Shader) -> int:
+    """At most how many one thread makes."""
+    loops = {*filter(None, [shader.serial]), *[fold.args[3] for fold in find(shader.exprs(), "fold")]}
+    return math.prod(bounds(extent(loop))[1] for loop in loops) * (_iterations_inside(shader.exprs()) + 1)

@@ -1,0 +1,70 @@
+"""Arrays on their way to and from a device, and between layouts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from indexfuse._errors import DeviceError
+from indexfuse.backends.gpu.device import Bytes, Device, Memory
+from indexfuse.backends.gpu.runner import Caches, Run, new_buffer, new_texture
+from indexfuse.ir.dtypes import BY_NAME
+from indexfuse.ir.signature import Resident
+
+
+def as_bytes(array: Any) -> Bytes:
+    """In C order, and the machine's byte order."""
+    plain: Bytes = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+    return plain
+
+
+def resident(cls: type[Resident], memory: Memory, shape: Sequence[int], dtype: Any, device: str) -> Any:
+    description = np.empty(shape, dtype)
+    memory.address = description.ctypes.data
+    return cls._wrap(description, memory, device)
+
+
+@contextmanager
+def _run(device: Device) -> Iterator[Run]:
+    with device.lock:
+        try:
+            yield Run(device, Caches(), {}, can_fail=False)
+        finally:
+            device.discard()
+
+
+def upload(device: Device, array: Any) -> Memory:
+    with device.lock:
+        memory = new_buffer(device, BY_NAME[array.dtype.name], array.shape)
+        device.write(memory, as_bytes(array))
+        return memory
+
+
+def with_layout(device: Device, memory: Memory, like: Any, layout: str) -> Memory:
+    """`memory` holds all of an array like `like`, and no more."""
+    if memory.layout == layout:
+        return memory
+    with _run(device) as run:
+        if memory.dtype:
+            memory = run.unpacked(memory)
+        if layout != "buffer":
+            texture = new_texture(device, BY_NAME[like.dtype.name], like.shape, layout)
+            if texture is None:
+                raise DeviceError(
+                    f"No {layout}-packed texture can hold the shape {like.shape}: it has at most 4 axes, and "
+                    f'{device.limits.texture_side} texels along each side. Use layout="buffer".'
+                )
+            memory = run.convert(memory, texture)
+        device.submit()
+        return memory
+
+
+def download(device: Device, memory: Memory, like: Any) -> Any:
+    """`like` describes a part of the memory that is in C order."""
+    offset = (like.ctypes.data - memory.address) * bool(like.size)
+    skipped = offset % 4  # copies start at a whole word
+    with _run(device) as run:
+        source = run.unpacked(memory) if memory.dtype else memory
+        [data] = device.submit([(source, offset - skipped, like.nbytes + skipped)])
+    return data[skipped:].view(like.dtype).reshape(like.shape)

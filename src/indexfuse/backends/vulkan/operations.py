@@ -1,0 +1,133 @@
+"""The IR's scalar operations in WGSL. Functions that are not built in are those of `prelude.wgsl`.
+
+Integers of under 32 bits are held extended, half floats as their bits, and all 64-bit types as two words.
+"""
+
+import struct
+
+import numpy as np
+
+from indexfuse.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from indexfuse.ir.operations import OPERATIONS
+
+_BITWISE = {op: f"{{0}} {OPERATIONS[op].symbol} {{1}}" for op in ("bitwise_and", "bitwise_or", "bitwise_xor")}
+_ROUNDING = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "round"}
+
+_WORD = {
+    **{op: f"{{0}} {operation.symbol} {{1}}" for op, operation in OPERATIONS.items() if operation.symbol},
+    "left_shift": "{0} << u32({1})",
+    "right_shift": "{0} >> u32({1})",
+    "truncated_divide": "{0} / {1}",
+    "fmod": "{0} - {0} / {1} * {1}",  # Vulkan leaves the remainder of a negative number undefined
+    "quot": "i32(u32({0}) / u32({1}))",
+    "rem": "{0} - i32(u32({0}) / u32({1})) * {1}",
+    "minimum": "min({0}, {1})",
+    "maximum": "max({0}, {1})",
+    "absolute": "abs({0})",
+    "negative": "~{0} + 1",
+    "invert": "~{0}",
+}
+
+
+def _two_words(name: str) -> dict[str, str]:
+    return _BITWISE | {
+        **{op: f"{op}_64({{0}}, {{1}})" for op in ("add", "subtract", "multiply")},
+        "left_shift": "left_shift_64({0}, {1}.x)",
+        "right_shift": f"right_shift_{name}({{0}}, {{1}}.x)",
+        "truncated_divide": f"divide_{name}({{0}}, {{1}}).xy",
+        "fmod": f"divide_{name}({{0}}, {{1}}).zw",
+        "less": f"less_{name}({{0}}, {{1}})",
+        "less_equal": f"!less_{name}({{1}}, {{0}})",
+        "equal": "all({0} == {1})",
+        "minimum": f"select({{1}}, {{0}}, less_{name}({{0}}, {{1}}))",
+        "maximum": f"select({{0}}, {{1}}, less_{name}({{0}}, {{1}}))",
+        "absolute": "absolute_i64({0})",
+        "negative": "negate_if({0}, true)",
+        "invert": "~{0}",
+    }
+
+
+def _floats(name: str, operand: str) -> dict[str, str]:
+    a, b = operand.format("{0}"), operand.format("{1}")
+    return {
+        **{op: f"exact_{name}({a} {OPERATIONS[op].symbol} {b})" for op in ("add", "multiply", "divide")},
+        **{op: f"exact_{name}({function}({a}))" for op, function in _ROUNDING.items()},
+        **{op: f"{op}_{name}({{0}}, {{1}})" for op in ("fmod", "power")},
+        "subtract": f"exact_{name}({a} + {operand.format(f'negative_{name}({{1}})')})",
+        "negative": f"negative_{name}({{0}})",
+    }
+
+
+TEMPLATES = {
+    BOOL: _BITWISE
+    | {
+        "bitwise_xor": "{0} != {1}",
+        "invert": "!{0}",
+        "equal": "{0} == {1}",
+        "less": "!{0} & {1}",
+        "less_equal": "!{0} | {1}",
+    },
+    INT32: _WORD,
+    UINT32: _WORD,
+    INT64: _two_words("i64"),
+    UINT64: _two_words("u64"),
+    FLOAT32: _floats("f32", "{}")
+    | {op: f"({_WORD[op]}) & ordered_f32({{0}}, {{1}})" for op in ("less", "less_equal", "equal")}
+    | {op: f"{op}_f32({{0}}, {{1}})" for op in ("minimum", "maximum")}
+    | {"absolute": "bitcast<f32>(bitcast<u32>({0}) & 0x7fffffffu)"},
+    FLOAT64: _floats("f64", "real({})")
+    | {
+        "less": "less_f64({0}, {1})",
+        "less_equal": "less_f64({0}, {1}) | equal_f64({0}, {1})",
+        "equal": "equal_f64({0}, {1})",
+        "minimum": "select({1}, {0}, isnan_f64({0}) | less_f64({0}, {1}))",
+        "maximum": "select({1}, {0}, isnan_f64({0}) | less_f64({1}, {0}))",
+        "absolute": "absolute_f64({0})",
+    },
+}
+
+
+def type_name(dtype: DType) -> str:
+    if dtype.bits == 64:
+        return "vec2<u32>"
+    return "bool" if dtype is BOOL else "f32" if dtype is FLOAT32 else "i32" if dtype.kind == "i" else "u32"
+
+
+def from_word(word: str, dtype: DType) -> str:
+    """The value of a type of at most 32 bits, whose bits are the low ones of a u32."""
+    if dtype is BOOL:
+        return f"(({word}) & 0xffu) != 0u"
+    if dtype.bits == 32:
+        return word if dtype is UINT32 else f"bitcast<{type_name(dtype)}>({word})"
+    spare = 32 - dtype.bits
+    return f"i32(({word}) << {spare}u) >> {spare}u" if dtype.kind == "i" else f"({word}) & {2**dtype.bits - 1}u"
+
+
+def to_word(value: str, dtype: DType) -> str:
+    """A signed value is extended."""
+    return f"{value}.x" if dtype.bits == 64 else f"u32({value})" if dtype is BOOL else f"bitcast<u32>({value})"
+
+
+def literal(number: float, dtype: DType) -> str:
+    if dtype is BOOL:
+        return str(number).lower()
+    data = np.array(number, dtype.numpy).tobytes().ljust(4, b"\0")
+    low, *high = struct.unpack(f"{len(data) // 4}I", data)
+    if high:
+        return f"vec2(opaque({low}u), opaque({high[0]}u))" if dtype is FLOAT64 else f"vec2({low}u, {high[0]}u)"
+    return f"bitcast<f32>(opaque({low}u))" if dtype is FLOAT32 else f"i32({number})" if dtype.kind == "i" else f"{low}u"
+
+
+def cast(value: str, source: DType, dtype: DType) -> str:
+    if dtype.kind == "f":
+        if source.is_integer and source.bits == 64:
+            return f"f{dtype.bits}_from_{source.kind}64({value})"
+        number = f"real({value})" if source is FLOAT64 else f"u32({value})" if source is BOOL else value
+        return f"exact_f{dtype.bits}(f{dtype.bits}({number}))"
+    if source.kind == "f":
+        value, source = f"integer_from_f{source.bits}({value})", INT64
+        if dtype is INT32:
+            return f"saturate_i32({value})"
+    if dtype.bits < 64:
+        return from_word(to_word(value, source), dtype)
+    return value if source.bits == 64 else f"extend_i32({value})" if source.kind == "i" else f"vec2(u32({value}), 0u)"

@@ -1,0 +1,212 @@
+// What WGSL lacks, or leaves to the driver. A shader gets only the functions that it calls.
+// A 64-bit value is a vec2<u32>, low word first. That goes for a float64's bits too.
+
+// Drivers rewrite floats as if there were no NaN, infinity or rounding. They cannot see through a uniform zero.
+fn opaque(bits: u32) -> u32 { return bits ^ uniforms[0].x; }
+fn exact_f32(a: f32) -> f32 { return bitcast<f32>(opaque(bitcast<u32>(a))); }
+fn isnan_f32(a: f32) -> bool { return (bitcast<u32>(a) & 0x7fffffffu) > 0x7f800000u; }
+fn ordered_f32(a: f32, b: f32) -> bool { return !(isnan_f32(a) | isnan_f32(b)); }
+fn negative_f32(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ opaque(0x80000000u)); }
+fn minimum_f32(a: f32, b: f32) -> f32 { return select(b, a, isnan_f32(a) | ((a < b) & !isnan_f32(b))); }
+fn maximum_f32(a: f32, b: f32) -> f32 { return select(b, a, isnan_f32(a) | ((b < a) & !isnan_f32(b))); }
+
+// Exact, by long division of the mantissas.
+fn fmod_f32(a: f32, b: f32) -> f32 {
+  let x = bitcast<u32>(a) & 0x7fffffffu;
+  let y = bitcast<u32>(b) & 0x7fffffffu;
+  if (x >= 0x7f800000u || y > 0x7f800000u || y == 0u) { return bitcast<f32>(opaque(0x7fc00000u)); }
+  if (x < y) { return a; }
+  let scale = max(y >> 23u, 1u);
+  let divisor = y - ((scale - 1u) << 23u);
+  var left = (x - ((max(x >> 23u, 1u) - 1u) << 23u)) % divisor;
+  for (var gap = max(x >> 23u, 1u) - scale; gap > 0u; gap -= min(gap, 8u)) { left = (left << min(gap, 8u)) % divisor; }
+  let shift = min(countLeadingZeros(left) - 8u, scale - 1u);
+  let bits = select((left << shift) + ((scale - 1u - shift) << 23u), 0u, left == 0u);
+  return bitcast<f32>(bits | (bitcast<u32>(a) & 0x80000000u));
+}
+
+// C's pow, given its value for |a| where both operands are finite and `a` is not zero.
+fn power_f32(a: f32, b: f32) -> f32 {
+  let x = bitcast<u32>(a) & 0x7fffffffu;
+  let y = bitcast<u32>(b) & 0x7fffffffu;
+  let is_whole = trunc(b) == b;
+  if (y == 0u || bitcast<u32>(a) == 0x3f800000u || (x == 0x3f800000u && y == 0x7f800000u)) { return 1.0; }
+  if (!ordered_f32(a, b) || (a < 0.0 && x < 0x7f800000u && !is_whole)) { return bitcast<f32>(opaque(0x7fc00000u)); }
+  var bits = select(0u, opaque(0x7f800000u), (x > 0x3f800000u) == (b > 0.0));
+  if (x != 0u && x < 0x7f800000u && y < 0x7f800000u) { bits = bitcast<u32>(positive_power_f32(abs(a), b)); }
+  let is_odd = is_whole && y < 0x4b800000u && (u32(abs(b)) & 1u) == 1u;
+  return bitcast<f32>(bits | select(0u, bitcast<u32>(a) & 0x80000000u, is_odd));
+}
+
+// Small whole powers are products, so that 7 ** 2 is 49.
+fn positive_power_f32(a: f32, b: f32) -> f32 {
+  if (trunc(b) != b || abs(b) > 15.0) { return exp2(b * log2(a)); }
+  let n = u32(abs(b));
+  let base = select(a, 1.0 / a, b < 0.0);
+  let square = base * base;
+  let fourth = square * square;
+  let low = select(1.0, base, (n & 1u) != 0u) * select(1.0, square, (n & 2u) != 0u);
+  return low * select(1.0, fourth, (n & 4u) != 0u) * select(1.0, fourth * fourth, (n & 8u) != 0u);
+}
+
+struct Texels { low: vec4<u32>, high: vec4<u32> }
+
+fn extend_i32(a: i32) -> vec2<u32> { return vec2(u32(a), u32(a >> 31u)); }
+fn add_64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return vec2(a.x + b.x, a.y + b.y + u32(a.x + b.x < a.x)); }
+fn subtract_64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return vec2(a.x - b.x, a.y - b.y - u32(a.x < b.x)); }
+fn negate_if(a: vec2<u32>, condition: bool) -> vec2<u32> { return select(a, subtract_64(vec2(0u), a), condition); }
+fn is_signed(a: vec2<u32>) -> bool { return a.y >= 0x80000000u; }
+fn absolute_i64(a: vec2<u32>) -> vec2<u32> { return negate_if(a, is_signed(a)); }
+fn less_u64(a: vec2<u32>, b: vec2<u32>) -> bool { return (a.y < b.y) | ((a.y == b.y) & (a.x < b.x)); }
+fn less_i64(a: vec2<u32>, b: vec2<u32>) -> bool { return (i32(a.y) < i32(b.y)) | ((a.y == b.y) & (a.x < b.x)); }
+
+fn multiply_64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+  let first = (a.x >> 16u) * (b.x & 0xffffu) + (((a.x & 0xffffu) * (b.x & 0xffffu)) >> 16u);
+  let second = (a.x & 0xffffu) * (b.x >> 16u) + (first & 0xffffu);
+  return vec2(a.x * b.x, (a.x >> 16u) * (b.x >> 16u) + (first >> 16u) + (second >> 16u) + a.x * b.y + a.y * b.x);
+}
+
+fn left_shift_64(a: vec2<u32>, count: u32) -> vec2<u32> {
+  let n = count & 31u;
+  return select(vec2(a.x << n, (a.y << n) | (a.x >> 1u >> (31u - n))), vec2(0u, a.x << n), count >= 32u);
+}
+
+fn right_shift_u64(a: vec2<u32>, count: u32) -> vec2<u32> {
+  let n = count & 31u;
+  return select(vec2((a.x >> n) | (a.y << 1u << (31u - n)), a.y >> n), vec2(a.y >> n, 0u), count >= 32u);
+}
+
+fn right_shift_i64(a: vec2<u32>, count: u32) -> vec2<u32> {
+  let sign = vec2(u32(i32(a.y) >> 31u));
+  return right_shift_u64(a ^ sign, count) ^ sign;
+}
+
+// The quotient, then the remainder.
+fn divide_u64(a: vec2<u32>, b: vec2<u32>) -> vec4<u32> {
+  if ((a.y | b.y) == 0u) { return vec4(a.x / b.x, 0u, a.x % b.x, 0u); }
+  var quotient = a;
+  var left = vec2(0u);
+  for (var step = 0; step < 64; step++) {
+    let carries = is_signed(left);
+    left = left_shift_64(left, 1u) | vec2(quotient.y >> 31u, 0u);
+    let fits = carries | !less_u64(left, b);
+    quotient = left_shift_64(quotient, 1u) | vec2(u32(fits), 0u);
+    left = select(left, subtract_64(left, b), fits);
+  }
+  return vec4(quotient, left);
+}
+
+fn divide_i64(a: vec2<u32>, b: vec2<u32>) -> vec4<u32> {
+  let both = divide_u64(absolute_i64(a), absolute_i64(b));
+  return vec4(negate_if(both.xy, is_signed(a ^ b)), negate_if(both.zw, is_signed(a)));
+}
+
+// The bits that are shifted out only break ties, so one bit stands for them all.
+fn f32_from_u64(a: vec2<u32>) -> f32 {
+  let shift = 32u - countLeadingZeros(a.y);
+  let top = right_shift_u64(a, shift);
+  return f32(top.x | u32(any(left_shift_64(top, shift) != a))) * bitcast<f32>((127u + shift) << 23u);
+}
+
+fn f32_from_i64(a: vec2<u32>) -> f32 { return f32_from_u64(absolute_i64(a)) * select(1.0, -1.0, is_signed(a)); }
+
+// As on the CPU, what does not fit becomes the lowest integer.
+fn integer_from_f32(a: f32) -> vec2<u32> {
+  let exponent = (bitcast<u32>(a) >> 23u) & 0xffu;
+  let mantissa = vec2(0u, (bitcast<u32>(a) << 8u) | 0x80000000u);
+  return truncate(mantissa, i32(exponent) - 127, bitcast<i32>(a) < 0);
+}
+
+fn integer_from_f64(a: vec2<u32>) -> vec2<u32> {
+  return truncate(left_shift_64(a, 11u) | vec2(0u, 0x80000000u), i32((a.y >> 20u) & 0x7ffu) - 1023, is_signed(a));
+}
+
+fn truncate(mantissa: vec2<u32>, exponent: i32, is_negative: bool) -> vec2<u32> {
+  let whole = negate_if(right_shift_u64(mantissa, u32(63 - clamp(exponent, 0, 63))), is_negative);
+  return select(select(whole, vec2(0u), exponent < 0), vec2(0u, 0x80000000u), exponent > 63);
+}
+
+fn saturate_i32(a: vec2<u32>) -> i32 { return select(i32(-2147483648), i32(a.x), all(extend_i32(i32(a.x)) == a)); }
+
+fn absolute_f64(a: vec2<u32>) -> vec2<u32> { return vec2(a.x, a.y & 0x7fffffffu); }
+fn negative_f64(a: vec2<u32>) -> vec2<u32> { return vec2(a.x, a.y ^ opaque(0x80000000u)); }
+fn isnan_f64(a: vec2<u32>) -> bool { return less_u64(vec2(0u, 0x7ff00000u), absolute_f64(a)); }
+fn ordered_f64(a: vec2<u32>, b: vec2<u32>) -> bool { return !(isnan_f64(a) | isnan_f64(b)); }
+fn rank_f64(a: vec2<u32>) -> vec2<u32> { return negate_if(absolute_f64(a), is_signed(a)); }
+fn less_f64(a: vec2<u32>, b: vec2<u32>) -> bool { return ordered_f64(a, b) & less_i64(rank_f64(a), rank_f64(b)); }
+fn equal_f64(a: vec2<u32>, b: vec2<u32>) -> bool { return ordered_f64(a, b) & all(rank_f64(a) == rank_f64(b)); }
+
+// From here on the device needs float64 and 64-bit integers.
+fn join(a: vec2<u32>) -> u64 { return u64(a.x) | (u64(a.y) << 32u); }
+fn split(a: u64) -> vec2<u32> { return vec2(u32(a), u32(a >> 32u)); }
+fn real(a: vec2<u32>) -> f64 { return bitcast<f64>(join(a)); }
+fn exact_f64(a: f64) -> vec2<u32> { return split(bitcast<u64>(a)) ^ vec2(opaque(0u)); }
+fn f64_from_u64(a: vec2<u32>) -> vec2<u32> { return exact_f64(f64(a.y) * 4294967296.0lf + f64(a.x)); }
+fn f64_from_i64(a: vec2<u32>) -> vec2<u32> { return exact_f64(f64(i32(a.y)) * 4294967296.0lf + f64(a.x)); }
+
+fn fmod_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+  let x = join(absolute_f64(a));
+  let y = join(absolute_f64(b));
+  if (absolute_f64(a).y >= 0x7ff00000u || isnan_f64(b) || y == 0lu) { return vec2(0u, 0x7ff80000u); }
+  if (x < y) { return a; }
+  let own = max(u32(x >> 52u), 1u);
+  let scale = max(u32(y >> 52u), 1u);
+  let divisor = y - (u64(scale - 1u) << 52u);
+  var left = (x - (u64(own - 1u) << 52u)) % divisor;
+  for (var gap = own - scale; gap > 0u; gap -= min(gap, 11u)) { left = (left << min(gap, 11u)) % divisor; }
+  let words = split(left);
+  let shift = min(select(countLeadingZeros(words.y), 32u + countLeadingZeros(words.x), words.y == 0u) - 11u, scale - 1u);
+  let bits = select(split((left << shift) + (u64(scale - 1u - shift) << 52u)), vec2(0u), left == 0lu);
+  return vec2(bits.x, bits.y | (a.y & 0x80000000u));
+}
+
+fn power_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+  let x = absolute_f64(a);
+  let y = absolute_f64(b);
+  let one = vec2(0u, 0x3ff00000u);
+  let infinity = vec2(0u, 0x7ff00000u);
+  let is_whole = trunc(real(b)) == real(b);
+  if (all(y == vec2(0u)) || all(a == one) || (all(x == one) && all(y == infinity))) { return one; }
+  let is_ordinary = any(x != vec2(0u)) && less_u64(x, infinity);
+  if (!ordered_f64(a, b) || (is_signed(a) && is_ordinary && !is_whole)) { return vec2(0u, 0x7ff80000u); }
+  var bits = select(vec2(0u), infinity, less_u64(one, x) != is_signed(b));
+  if (is_ordinary && less_u64(y, infinity)) { bits = exact_f64(positive_power_f64(x, real(b))); }
+  let is_odd = is_whole && y.y < 0x43400000u && (integer_from_f64(y).x & 1u) == 1u;
+  return vec2(bits.x, bits.y | select(0u, a.y & 0x80000000u, is_odd));
+}
+
+// Drivers have no float64 logarithm or exponential, so both are series.
+fn positive_power_f64(a: vec2<u32>, b: f64) -> f64 {
+  let is_subnormal = a.y < 0x100000u;
+  let normal = select(a, exact_f64(real(a) * 18014398509481984.0lf), is_subnormal);
+  let exponent = i32((normal.y + 0x95f62u) >> 20u) - 1023;
+  let mantissa = real(vec2(normal.x, normal.y - (u32(exponent) << 20u)));
+  let s = (mantissa - 1.0lf) / (mantissa + 1.0lf);
+  var series = 0.0lf;
+  for (var k = 23; k > 0; k -= 2) { series = series * s * s + 2.0lf / f64(k); }
+  let twos = b * f64(exponent - select(0, 54, is_subnormal));
+  let rest = b * s * series * 1.4426950408889634lf;
+  let whole = clamp(floor(twos + rest + 0.5lf), -2000.0lf, 2000.0lf);
+  let r = clamp(real(exact_f64(twos - whole)) + rest, -1.0lf, 1.0lf) * 0.6931471805599453lf;
+  var grown = 1.0lf;
+  for (var k = 14; k > 0; k--) { grown = 1.0lf + grown * r / f64(k); }
+  let half = i32(whole) >> 1u;
+  return real(exact_f64(grown * real(vec2(0u, u32(half + 1023) << 20u)))) * real(vec2(0u, u32(i32(whole) - half + 1023) << 20u));
+}
+
+// The first to fail in a call fills in the status. The lowest failing thread is kept too, for an exact report.
+fn require_that(holds: bool, site: u32, first: vec2<u32>, second: vec2<u32>, thread: i32) -> bool {
+  let header = uniforms[0];
+  if (!holds && (header.w == 0xffffffffu || header.w == u32(thread))) {
+    let earliest = atomicMin(&status[0], header.z);
+    if (earliest >= header.z) { atomicMin(&status[1], u32(thread)); }
+    if (earliest == 0xffffffffu) {
+      atomicStore(&status[2], site);
+      atomicStore(&status[3], first.x);
+      atomicStore(&status[4], first.y);
+      atomicStore(&status[5], second.x);
+      atomicStore(&status[6], second.y);
+    }
+  }
+  return holds;
+}

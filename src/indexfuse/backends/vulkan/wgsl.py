@@ -1,0 +1,199 @@
+"""The WGSL dialect: a whole shader, with its bindings. Every buffer is an array of words."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from indexfuse.backends.gpu.addressing import TEXEL
+from indexfuse.backends.gpu.device import Bindings, Limits
+from indexfuse.backends.gpu.printer import print_body
+from indexfuse.backends.gpu.shader import Shader
+from indexfuse.backends.vulkan import operations
+from indexfuse.backends.vulkan.operations import from_word, to_word, type_name
+from indexfuse.ir.dtypes import INT32, DType
+from indexfuse.ir.expr import Expr
+
+WORKGROUP = 256
+
+_ATOMICS = {"add": "Add", "subtract": "Sub", "minimum": "Min", "maximum": "Max"} | {
+    f"bitwise_{op}": op.title() for op in ("and", "or", "xor")
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    resources: tuple[str, ...]  # for each binding after the uniforms: "read", "read_write", "sampled", or a format
+
+    @property
+    def needs_float64(self) -> bool:
+        return "fn join(" in self.text or "fn split(" in self.text
+
+
+def texture_format(itemsize: int) -> str:
+    """Texels hold the elements' bits, so that moving them is exact on every driver."""
+    return f"rgba{min(itemsize, 4) * 8}uint"
+
+
+def print_shader(shader: Shader, bindings: Bindings, limits: Limits) -> Source:
+    dialect = _Wgsl(shader, bindings, limits)
+    body = print_body(shader, dialect)
+    declarations, resources = dialect.declarations()
+    failed = " || atomicLoad(&status[0]) != 0xffffffffu" * bindings.after_commit
+    main = [
+        f"@compute @workgroup_size({WORKGROUP})",
+        "fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>) {",
+        f"  let thread = i32(id.y * groups.x * {WORKGROUP}u + id.x);",
+        f"  if (u32(thread) >= uniforms[0].y{failed}) {{ return; }}",
+        *body,
+        "}",
+    ]
+    return Source("\n".join([*declarations, *_helpers("\n".join(main)), *main, ""]), resources)
+
+
+@cache
+def _prelude() -> dict[str, str]:
+    text = files(__package__).joinpath("prelude.wgsl").read_text()
+    return {found[1]: found[0].rstrip() for found in re.finditer(r"^(?:fn|struct) (\w+).*\n(?:[ }].*\n)*", text, re.M)}
+
+
+def _helpers(text: str) -> list[str]:
+    used: dict[str, str] = {}
+    pending = [text]
+    while pending:
+        for name in re.findall(r"(\w+)\(", pending.pop()):
+            if name in _prelude() and name not in used:
+                used[name] = _prelude()[name]
+                pending.append(used[name])
+    return list(used.values())
+
+
+class _Wgsl:
+    def __init__(self, shader: Shader, bindings: Bindings, limits: Limits) -> None:
+        self._bindings, self._page_bits = bindings, (limits.page_bytes // 4).bit_length() - 1
+        self._written: dict[int, DType] = {}
+        self._atomics: dict[int, list[str]] = {}  # by slot, the operations that change its words
+        self._signed: set[int] = set()
+        for store in shader.stores:
+            if store.target:
+                slot, dtype = bindings.slot_of[store.target.value], store.target.value.dtype
+                self._written[slot] = dtype
+                # Neighbours in one word belong to other threads.
+                if store.atomic or (dtype.bits < 32 and store.target.op == "load"):
+                    self._atomics[slot] = [_ATOMICS[store.atomic]] if store.atomic else ["And", "Or"]
+                if store.atomic and dtype is INT32:
+                    self._signed.add(slot)
+
+    def declarations(self) -> tuple[list[str], tuple[str, ...]]:
+        bindings = self._bindings
+        variables = [f"var<uniform> uniforms: array<vec4<u32>, {-(-bindings.uniform_words // 4)}>"]
+        resources, accessors = [], []
+        for number, slot in enumerate(bindings.slots):
+            written = self._written.get(number)
+            if slot.layout != "buffer":
+                resources.append(texture_format(written.itemsize) if written else "sampled")
+                kind = f"texture_storage_3d<{resources[-1]}, write>" if written else "texture_3d<u32>"
+                variables.append(f"var texture{number}: {kind}")
+                continue
+            access, word = "read_write" if written else "read", "i32" if number in self._signed else "u32"
+            element = f"atomic<{word}>" if number in self._atomics else word
+            resources += [access] * slot.pages
+            variables += [
+                f"var<storage, {access}> buffer{number}_{page}: array<{element}>" for page in range(slot.pages)
+            ]
+            accessors += self._accessors(number, slot.pages, word)
+        if bindings.reports:
+            resources.append("read_write")
+            variables.append("var<storage, read_write> status: array<atomic<u32>>")
+        return [f"@group(0) @binding({k}) {text};" for k, text in enumerate(variables)] + accessors, tuple(resources)
+
+    def _accessors(self, slot: int, pages: int, word: str) -> list[str]:
+        def function(signature: str, statement: str) -> str:
+            position = f"at & {2**self._page_bits - 1}u" if pages > 1 else "at"
+            cases = [statement.format(f"buffer{slot}_{page}[{position}]") for page in range(pages)]
+            tests = [
+                f"if (at >> {self._page_bits}u == {page}u) {{ {case} }} else " for page, case in enumerate(cases[:-1])
+            ]
+            return f"fn {signature} {{ {''.join(tests)}{{ {cases[-1]} }} }}"
+
+        atomics = self._atomics.get(slot, [])
+        read = function(f"read{slot}(at: u32) -> u32", "return u32(atomicLoad(&{}));" if atomics else "return {};")
+        changes = {op.lower(): f"atomic{op}(&{{}}, {word}(value));" for op in atomics} or {"write": "{} = value;"}
+        writes = [function(f"{name}{slot}(at: u32, value: u32)", statement) for name, statement in changes.items()]
+        return [read, *(writes if slot in self._written else [])]
+
+    def declare(self, name: str, dtype: DType, value: str, *, changes: bool = False) -> str:
+        return f"var {name}: {type_name(dtype)} = {value};" if changes else f"let {name} = {value};"
+
+    def expression(self, expr: Expr, args: list[str]) -> str:
+        op, dtype = expr.op, expr.dtype
+        if op == "const":
+            return operations.literal(expr.value, dtype)
+        if op == "uniform":
+            first = self._bindings.uniforms[expr]
+            low, high = (f"uniforms[{word // 4}].{'xyzw'[word % 4]}" for word in (first, first + 1))
+            return f"vec2({low}, {high})" if dtype.bits == 64 else from_word(low, dtype)
+        if op == "load":
+            return self._load(self._bindings.slot_of[expr.value], dtype, f"u32({args[0]})")
+        if dtype is TEXEL or op == "lane":
+            return self._texel(expr, args)
+        if op == "require":
+            return f"require_that({args[0]}, {expr.value.number}u, {args[1]}, {args[2]}, thread)"
+        if op == "select":
+            return f"select({args[2]}, {args[1]}, {args[0]})"
+        if op == "cast":
+            return operations.cast(args[0], expr.args[0].dtype, dtype)
+        if op == "bitcast":
+            return args[0] if dtype.bits == 64 else from_word(to_word(args[0], expr.args[0].dtype), dtype)
+        return operations.TEMPLATES[expr.args[0].dtype][op].format(*args)
+
+    def _load(self, slot: int, dtype: DType, at: str) -> str:
+        if dtype.bits == 64:
+            return f"vec2(read{slot}({at} * 2u), read{slot}({at} * 2u + 1u))"
+        word, shift = _within_word(at, dtype)
+        return from_word(f"read{slot}({at})" if dtype.bits == 32 else f"read{slot}({word}) >> {shift}", dtype)
+
+    def _texel(self, expr: Expr, args: list[str]) -> str:
+        """The texel of a 64-bit array is two: that of the low words, and that of the high ones."""
+        if expr.op == "lane":
+            if expr.dtype.bits == 64:
+                return f"vec2({args[0]}.low[{args[1]}], {args[0]}.high[{args[1]}])"
+            return from_word(f"{args[0]}[{args[1]}]", expr.dtype)
+        if expr.op == "lanes":
+            dtype = expr.args[0].dtype
+            if dtype.bits == 64:
+                return "Texels({}, {})".format(
+                    *[f"vec4({', '.join(f'{arg}.{half}' for arg in args)})" for half in "xy"]
+                )
+            return f"vec4({', '.join(to_word(arg, dtype) for arg in args)}) & vec4({2**dtype.bits - 1}u)"
+        texture = f"texture{self._bindings.slot_of[expr.value]}"
+        fetches = [f"textureLoad({texture}, {position}, 0)" for position in _positions(args, expr.value.dtype)]
+        return fetches[0] if len(fetches) == 1 else f"Texels({', '.join(fetches)})"
+
+    def store(self, target: Expr, args: list[str], value: str, atomic: str | None) -> str:
+        slot, dtype = self._bindings.slot_of[target.value], target.value.dtype
+        if target.op == "texel":
+            texels = [f"{value}.low", f"{value}.high"] if dtype.bits == 64 else [value]
+            return " ".join(
+                f"textureStore(texture{slot}, {p}, {t});" for p, t in zip(_positions(args, dtype), texels, strict=True)
+            )
+        at = f"u32({args[0]})"
+        if dtype.bits == 64:
+            return f"write{slot}({at} * 2u, {value}.x); write{slot}({at} * 2u + 1u, {value}.y);"
+        if dtype.bits == 32:
+            return f"{_ATOMICS[atomic].lower() if atomic else 'write'}{slot}({at}, {to_word(value, dtype)});"
+        (word, shift), mask = _within_word(at, dtype), f"{2**dtype.bits - 1}u"
+        return (
+            f"and{slot}({word}, ~({mask} << {shift})); or{slot}({word}, ({to_word(value, dtype)} & {mask}) << {shift});"
+        )
+
+
+def _within_word(at: str, dtype: DType) -> tuple[str, str]:
+    per_word = 32 // dtype.bits
+    return f"{at} / {per_word}u", f"({at} % {per_word}u * {dtype.bits}u)"
+
+
+def _positions(coords: list[str], dtype: DType) -> list[str]:
+    x, y, z = coords
+    return [f"vec3({column}, {y}, {z})" for column in ([f"{x} * 2", f"{x} * 2 + 1"] if dtype.bits == 64 else [x])]

@@ -14,6 +14,11 @@ FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 
 PADDING = 64
+MAY_LACK_FLOAT64 = False  # set while a device is held to WebGPU's default features
+
+
+def is_excused(error):
+    return MAY_LACK_FLOAT64 and isinstance(error, ix.DeviceError) and "no float64 arithmetic" in str(error)
 
 
 def seq(*shape, dtype=np.float32):
@@ -116,6 +121,8 @@ def check(function, *args, reference=None, ulps=0, result_aliasing=True, compile
         expected = run(reference or jitted.__wrapped__, args, kwargs)
     with warnings.catch_warnings(action="error"):
         actual = run(jitted, args, kwargs)
+    if is_excused(actual.error):
+        expected.error = actual.error
     if actual.error and type(actual.error) is not type(expected.error):
         raise AssertionError(f"NumPy gave {expected.error!r}") from actual.error
     if expected.error:

@@ -1,6 +1,6 @@
 """Seeded random programs with views, writes and masks, compared with NumPy at several sizes through one cache.
 
-python tests/random_programs.py FIRST_SEED COUNT
+python tests/random_programs.py FIRST_SEED COUNT [DEVICE]
 """
 
 import random
@@ -9,7 +9,7 @@ import sys
 import warnings
 
 import numpy as np
-from compare import LAYOUTS, check, clone, laid_out, run
+from compare import LAYOUTS, assert_identical, check, clone, laid_out, run
 
 import indexfuse as ix
 
@@ -209,6 +209,25 @@ def check_program(seed, **options):
     return True
 
 
+def check_resident_program(seed):
+    """With the arrays on Vulkan, each in a layout of its own. Gives False if the program raises."""
+    program = Program(seed)
+    args = [
+        np.array(arg, arg.dtype.newbyteorder("="), order="C") if isinstance(arg, np.ndarray) else arg
+        for arg in program.example
+    ]
+    layouts = ["buffer", "channels", "width", "height"]
+    placed = [ix.asarray(a, "vulkan", program.random.choice(layouts)) if isinstance(a, np.ndarray) else a for a in args]
+    with warnings.catch_warnings(action="ignore"):
+        expected = run(_define(program.source, REFERENCE), tuple(args), {})
+    if expected.error:
+        return False
+    results = ix.jit(_define(_subject_source(program.source), {}))(*placed)
+    actual = [value.numpy() if isinstance(value, ix.Array) else value for value in (*results, *placed)]
+    assert_identical(actual, [*expected.result, *expected.args[0]])
+    return True
+
+
 def as_writes(seed):
     """The program as (function, reference, arguments), with its results written to arguments; None if it raises."""
     program = Program(seed)
@@ -236,6 +255,7 @@ def _largest_value(program, sizes):
 
 
 if __name__ == "__main__":
-    first_seed, count = map(int, sys.argv[1:])
-    refused = sum(not check_program(seed) for seed in range(first_seed, first_seed + count))
+    first_seed, count = map(int, sys.argv[1:3])
+    options = {"device": sys.argv[3]} if sys.argv[3:] else {}
+    refused = sum(not check_program(seed, **options) for seed in range(first_seed, first_seed + count))
     print(f"{count - refused} programs agree with NumPy, {refused} were refused")

@@ -1,12 +1,15 @@
 """What a function reaches outside itself is never stale, and what cannot be followed is refused."""
 
+import enum
 import functools
 import gc
 import math
 import random
 import time
 import types
+import typing
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -259,3 +262,61 @@ def test_nothing_of_a_call_is_kept_alive():
     del jitted
     gc.collect()
     assert reference() is None
+
+
+def test_names_that_appear_later():
+    class Parent:
+        gain, unset = 1.0, None
+
+    class Child(Parent):
+        pass
+
+    def plain():
+        pass
+
+    jitted = ix.jit(
+        lambda x: x * Child.gain + getattr(Child, "late", 0) + getattr(plain, "late", 0) + (Child.unset or 0)
+    )
+    for owner, name in [(Parent, "gain"), (Child, "gain"), (Child, "late"), (plain, "late"), (Parent, "unset")]:
+        agrees(jitted, seq(2))
+        setattr(owner, name, len(name) + len(owner.__name__))
+        agrees(jitted, seq(2))
+
+
+class Size(enum.IntEnum):
+    SMALL = 1
+
+
+class Mode(enum.Enum):
+    UP, DOWN = 1, 2
+
+    def apply(self, x):
+        return x * SCALE if self is Mode.UP else x / SCALE
+
+
+def test_enums(monkeypatch):
+    jitted = ix.jit(lambda x, mode: (mode.apply(x), x.astype("i1") + Size.SMALL, mode.name))
+    for scale, mode in [(2.0, Mode.UP), (4.0, Mode.UP), (4.0, Mode.DOWN)]:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        agrees(jitted, seq(2), mode)
+
+
+def test_scalars_and_containers_look_like_themselves():
+    gains = OrderedDict({np.float32: 2, "k1": 3})
+
+    @np.errstate(all="ignore")
+    def program(x, n, span):
+        kind = typing.Optional[int]  # noqa: UP045
+        return (
+            gains[np.float32],
+            gains.get(f"k{n}"),
+            isinstance(gains, OrderedDict),
+            hasattr(n, "__len__"),
+            span.start,
+            x.__class__,
+            bool(kind),
+        )
+
+    jitted = ix.jit(program)
+    for n in (1, 2):
+        agrees(jitted, seq(2), np.int64(n), range(n, n))

@@ -6,6 +6,9 @@ from compare import check, seq
 
 import indexfuse as ix
 
+pytestmark = pytest.mark.usefixtures("device")
+
+
 GOOD, BAD = np.array([0, 1]), np.array([1, 7])
 
 
@@ -135,7 +138,7 @@ def _endless(x):
     [
         (_branches, r"(?s)np\.where.*x\.sum\(\) > 0"),
         (_branches_on_a_count, "depends on array contents"),
-        (_catches_everything, r"(?s)np\.fft is not supported.*np\.fft\.fft\(x\)"),
+        (_catches_everything, r"(?s)np\.fft\.fft is not supported.*np\.fft\.fft\(x\)"),
         (_catches_index_error, "Catch it around the call"),
         (_endless, "more than 20000"),
         (lambda x: x.tolist(), "tolist is not supported"),
@@ -166,6 +169,17 @@ def test_arrays_with_other_rules_are_refused():
     for value in (np.ma.masked_array(seq(3)), np.matrix(seq(2, 2)), seq(3).astype(complex), np.array(["a"])):
         with pytest.raises(TypeError, match=r"^x "):
             ix.jit(lambda x: x[0])(value)
+        with pytest.raises(TypeError, match=r"^x\[0\] "):
+            ix.jit(lambda x: x[0])([value])
+
+
+def test_the_users_own_errors_carry_real_values():
+    def program(x):
+        raise ValueError("bad", x.shape)
+
+    with pytest.raises(ValueError) as raised:
+        ix.jit(program)(seq(3))
+    assert raised.value.args == ("bad", (3,))
 
 
 def test_bad_options():

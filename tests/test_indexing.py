@@ -8,6 +8,9 @@ from compare import INTEGERS, LAYOUTS, check, laid_out, seq
 
 import indexfuse as ix
 
+pytestmark = pytest.mark.usefixtures("device")
+
+
 BOUNDS = [None, *range(-6, 7), 2**63 - 1, -(2**63), 2**70]
 STEPS = [None, 1, 2, 3, -1, -2, -3, 2**63 - 1, -(2**63), 0]
 
@@ -178,3 +181,12 @@ def test_take_skips_checks_where_numpy_does():
     jitted = ix.jit(lambda x, i: x.take(i, axis=1))
     for shape in [(0, 30, 20), (2, 30, 0), (2, 30, 20)]:
         check(jitted, np.zeros(shape), np.array([31]))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+@pytest.mark.parametrize("layout", ["c", "fortran"])
+def test_reducing_what_a_mask_selects(dtype, layout):
+    def program(x, rows, columns):
+        return x[:, columns].sum(0), x[:, columns].any(0), x[rows].sum(1), x[rows].sum(0), x.T[columns].sum(1)
+
+    check(program, laid_out(seq(37, 300, dtype=dtype), layout), seq(37) % 3 > 0, seq(300) % 5 > 1)

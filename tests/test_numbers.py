@@ -10,6 +10,8 @@ from compare import BFLOAT16, DTYPES, FLOATS, assert_identical, check, seq
 import indexfuse as ix
 from indexfuse.trace.scalars import UFUNCS
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def awkward(dtype):
     if dtype.kind == "b":
@@ -32,15 +34,18 @@ def _supports(ufunc, *dtypes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_ufuncs(dtype):
-    a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+def test_ufuncs(device, dtype):
+    values = awkward(dtype)
+    if device != "cpu" and dtype in (BFLOAT16, np.float32):
+        values = values[~((values != 0) & (np.abs(values) < 1e-38))]  # Vulkan may flush subnormals to zero
+    a, b = (grid.ravel() for grid in np.meshgrid(values, values))
     for ufunc in UFUNCS:
         operands = (a, np.abs(b // 2) if ufunc is np.power and dtype.kind == "i" else b)[: ufunc.nin]
         # NumPy's own loops disagree on the sign of a zero that ties, and ml_dtypes has its own floor division.
         tidy = 0 if ufunc in (np.minimum, np.maximum) and dtype in FLOATS else None
         if dtype == BFLOAT16 and ufunc in (np.floor_divide, np.remainder):
             continue
-        ulps = 4 * (ufunc is np.power)
+        ulps = (4 if device == "cpu" or dtype.itemsize == 2 else 512) * (ufunc is np.power)
         check(lambda f, t, *xs: f(*xs) if t is None else f(*xs) + t, ufunc, tidy, *operands, ulps=ulps)
 
 
@@ -100,7 +105,22 @@ def test_assigned_numbers(dtype, key):
 
 PYTHON_EXPRESSIONS = [
     *[f"a {op} b" for op in ("+", "-", "*", "/", "//", "%", "<", "==", "&", ">>")],
-    *["a ** 2", "a << 3", "-a", "abs(a)", "~a", "min(a, b)", "max([a, b, 1])", "int(a)", "float(a)", "round(a)"],
+    *[
+        "a ** 2",
+        "a << 3",
+        "1 << a % 70",
+        "b ** (a % 5)",
+        "math.isfinite(a)",
+        "pow(a, 2, 3)",
+        "-a",
+        "abs(a)",
+        "~a",
+        "min(a, b)",
+        "max([a, b, 1])",
+        "int(a)",
+        "float(a)",
+        "round(a)",
+    ],
     *["math.ceil(a)", "math.sqrt(a)", "divmod(a, b)", "(a * b) ** 0.5 if a * b >= 0 else 0"],
 ]
 
@@ -179,6 +199,8 @@ def test_results_do_not_depend_on_the_thread_count():
         ],
         *["x.reshape(n, -1)", "np.expand_dims(x, n)", "x[None].squeeze()", "np.moveaxis(x[None], 0, n)", "x.flatten()"],
         *["np.add(x, n, out=x, where=x > 1)", "np.clip(x, None, n)", "np.where(x > n)", "x[np.s_[::n]]", "x[n].item()"],
+        *["x.item(n)", "round(x[0] / 2)", "divmod(7, x)", "np.float32(x)", "x[np.True_]"],
+        *["[0] * np.int64(n)", "np.zeros(3, order='Z')"],
     ],
 )
 def test_constructors_and_shapes(expression):

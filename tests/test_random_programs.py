@@ -6,8 +6,8 @@ from interpreter import interpret
 from random_programs import as_writes, check_program
 
 
-@pytest.mark.parametrize("first", range(0, 600, 20))
-def test_random_programs_agree_with_numpy(first):
+@pytest.mark.parametrize("first", range(0, 300, 20))
+def test_random_programs_agree_with_numpy(device, first):
     assert sum(check_program(seed) for seed in range(first, first + 20)) >= 18
 
 

@@ -5,6 +5,8 @@ from reported_cases import BIG_CASES, CASES, RAISES
 
 import indexfuse as ix
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @pytest.mark.parametrize(("name", "url", "function", "make_args"), CASES, ids=[case[0] for case in CASES])
 def test_fault_reported_elsewhere(name, url, function, make_args):
@@ -12,11 +14,19 @@ def test_fault_reported_elsewhere(name, url, function, make_args):
     assert type(error) is RAISES.get(name, type(None))
 
 
-def test_offsets_above_32_bits():
+def test_offsets_above_32_bits(device):
     [(_, _, function, make_args)] = BIG_CASES
-    np.testing.assert_array_equal(ix.jit(function)(*make_args()), function(*make_args()))
+    if device == "cpu":
+        np.testing.assert_array_equal(ix.jit(function)(*make_args()), function(*make_args()))
+    else:
+        with pytest.raises(MemoryError, match=r"fewer than 2\*\*31"):
+            ix.jit(function)(*make_args())
 
 
-def test_more_than_two_to_the_31_elements():
-    ones = np.broadcast_to(np.uint8(1), (2**31 + 5,))
-    assert ix.jit(lambda x: x.sum())(ones) == 2**31 + 5
+def test_more_than_two_to_the_31_elements(device):
+    jitted = ix.jit(lambda x, n: np.broadcast_to(x, (n,)).sum())
+    if device == "cpu":
+        assert jitted(np.ones(1, np.uint8), 2**31 + 5) == 2**31 + 5
+    else:
+        with pytest.raises(ix.DeviceError, match=r"under 2\*\*31"):
+            jitted(np.ones(1, np.uint8), 2**31 + 5)

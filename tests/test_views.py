@@ -6,6 +6,8 @@ from compare import LAYOUTS, check, laid_out, seq
 
 import indexfuse as ix
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def test_a_view_sees_later_writes_and_a_copy_does_not():
     def program(x, i):
@@ -106,7 +108,7 @@ def test_read_only_targets():
 
 
 def test_fresh_results_are_ordinary_arrays():
-    result = ix.jit(lambda x: x + 1)(seq(100_000))
+    result = ix.jit(lambda x: x + 1, device="cpu")(seq(100_000))
     assert result.flags.owndata and result.flags.writeable and result.base is None
     result.resize(200_000, refcheck=False)
     assert (result[99_999], result[-1]) == (100_001, 0)

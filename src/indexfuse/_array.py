@@ -20,14 +20,32 @@ from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS
 from indexfuse.trace.protocols import call
 
 
+class _Eager(Operation[..., Any]):
+    def _overlapped(self, overlap: tuple[str, str, Any], args: Any, kwargs: Any) -> Any:
+        """In `a[1:] = a[:-1]` the right side is copied first."""
+        written, other, shared = overlap
+        if written == other:
+            return super()._overlapped(overlap, args, kwargs)
+        copy = shared.copy()
+
+        def separated(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(separated, value))
+            if isinstance(value, slice):
+                return slice(*separated((value.start, value.stop, value.step)))
+            return copy if value is shared else value
+
+        return self(*separated(args), **{name: separated(value) for name, value in kwargs.items()})
+
+
 @cache
 def _function(original: Any) -> Any:
-    return Operation(lambda *args, **kwargs: call(original, *args, **kwargs))
+    return _Eager(lambda *args, **kwargs: call(original, *args, **kwargs))
 
 
 @cache
 def _method(name: str) -> Any:
-    return Operation(lambda array, /, *args, **kwargs: getattr(array, name)(*args, **kwargs))
+    return _Eager(lambda array, /, *args, **kwargs: getattr(array, name)(*args, **kwargs))
 
 
 def _described(name: str) -> Any:
@@ -49,10 +67,13 @@ class Array(_native.ArrayBase, Resident):
         _described, ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
     )
     T, mT = property(_method("transpose")), property(_function(np.matrix_transpose))  # noqa: N815
-    __getitem__ = Operation(lambda array, key: array[key])
-    __setitem__ = Operation(lambda array, key, value: array.__setitem__(key, value))
+    __getitem__ = _Eager(lambda array, key: array[key])
+    __setitem__ = _Eager(lambda array, key, value: array.__setitem__(key, value))
     __bool__, __int__, __float__, __index__ = map(_converted, (bool, int, float, operator.index))
     item, tolist = _converted(np.ndarray.item), _converted(np.ndarray.tolist)
+
+    def __new__(cls) -> "Array":
+        raise TypeError("Make an ix.Array with ix.asarray")
 
     @property
     def device(self) -> str:

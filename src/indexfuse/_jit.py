@@ -115,6 +115,15 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         is_first = checks.device == "cpu" and len(checks.graph.checks) == 1
         raise checks.error(*(failure if is_first else self._first_failure(checks, args, kwargs) or failure))
 
+    def _overlapped(self, overlap: tuple[str, str, Any], args: Any, kwargs: Any) -> Any:
+        written, other, _ = overlap
+        if written == other:
+            raise ValueError(f"{written} is written, but its elements overlap one another. Pass a copy.")
+        raise ValueError(
+            f"{written} is written, and partly overlaps {other}. "
+            "Pass a copy of one, or pass the whole array and slice it inside the function."
+        )
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if that finds it, as for a function. The copy compiles again."""
         name = getattr(self, "__qualname__", "")

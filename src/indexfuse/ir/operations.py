@@ -66,6 +66,8 @@ def compute(op: str, dtype: DType, operands: Sequence[Any], types: Sequence[DTyp
         return operands[1] if operands[0] else operands[2]
     if types[0] is INDEX and op in ("add", "multiply"):
         return sum(operands) if op == "add" else int(np.prod(np.array(operands, object)))
+    # An index may overflow where a guard or a select discards it. It then wraps, as in compiled code.
+    operands = [(v - t.low) % 2**64 + t.low if t is INDEX else v for v, t in zip(operands, types, strict=True)]
     with np.errstate(all="ignore"):
         arrays = [np.array(value, source.numpy) for value, source in zip(operands, types, strict=True)]
         if op == "cast":

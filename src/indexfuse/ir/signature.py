@@ -55,11 +55,12 @@ class Expect(IntEnum):
     TYPE = 4
     SEQUENCE = 5  # of the type `expected` and the length `number`
     DICT = 6  # `expected` is its type followed by its keys
-    CODE = 7  # a function with this code
+    CODE = 7  # a function with this code, and `number` attributes
     INT = 8  # gives one word
     FLOAT = 9  # gives one word
     SCALAR = 10  # a NumPy scalar of this type; gives one word
     ARRAY = 11  # of the (type, dtype, device) `expected` and the rank `number`; gives address, flags, shape and strides
+    NAMES = 12  # a class that defines exactly these
 
 
 class Lookup(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import BOOL, BY_NAME, FLOAT64, DType
-from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.expr import Expr, Exprs, known_before_running
 from indexfuse.ir.graph import Map, Reduce
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.broadcasting import broadcast_coords, describe_shape
@@ -88,8 +88,13 @@ class TracedArray(Traced):
             raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
         return self.element()
 
-    def item(self) -> Any:
-        value = self.only_element()
+    def item(self, *position: Any) -> Any:
+        key = position[0] if len(position) == 1 else position
+        value = (
+            (self if isinstance(key, tuple) else call(np.ravel, self))[key].element()
+            if position
+            else self.only_element()
+        )
         if value.dtype.is_integer:
             return to_int(value)
         return number(value if value.dtype is BOOL else convert(value, FLOAT64))
@@ -138,17 +143,32 @@ class TracedArray(Traced):
     def __setitem__(self, key: Any, value: Any) -> None:
         call("__setitem__", self, key, value)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"<traced {self.dtype} array of shape {describe_shape(self.sizes)}>"
 
+    def _text(self, convert: Callable[[Any], str]) -> str:
+        """Text can steer the code, so that of a scalar argument is a guard."""
+        return convert(self.concrete()) if self.is_scalar and known_before_running(self.element()) else self.describe()
+
+    def __repr__(self) -> str:
+        return self._text(repr)
+
+    def __str__(self) -> str:
+        return self._text(str)
+
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return self._text(lambda value: format(value, spec))
+
+    def __round__(self, digits: Any = None) -> Any:
+        if not self.is_scalar:
+            raise TypeError("type numpy.ndarray doesn't define __round__ method")
+        return to_int(self.element(), "rint") if digits is None else call(np.round, self, digits)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not (
-            hasattr(self.python_type(), name) or (self.ndim and hasattr(np.ndarray, name))
-        ):
-            raise AttributeError(f"'numpy.{self.python_type().__name__}' object has no attribute '{name}'")
+        if name in ("layout", "numpy") and current().array_type is not np.ndarray:
+            refuse(f"An ix.Array's .{name} is not available inside a jitted function", "Use it outside")
+        if name.startswith("__") or not hasattr(self.dtype.type if self.is_scalar else np.ndarray, name):
+            raise AttributeError(f"'{self.python_type().__name__}' object has no attribute '{name}'")
         original = name if name in IMPLEMENTATIONS else getattr(np, name, None)
         if original not in IMPLEMENTATIONS:
             call(name)
@@ -159,6 +179,9 @@ class TracedArray(Traced):
 
     def __divmod__(self, other: Any) -> Any:
         return call(np.floor_divide, self, other), call(np.remainder, self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return call(np.floor_divide, other, self), call(np.remainder, other, self)
 
 
 def fresh_array(
@@ -174,6 +197,8 @@ def fresh_array(
 
 def _operator(ufunc: np.ufunc, form: str) -> Callable[..., Any]:
     def method(self: TracedArray, *others: Any) -> Any:
+        if ufunc is np.multiply and self.is_scalar and isinstance(others[0], list | tuple | str):
+            return NotImplemented  # so that Python repeats the sequence
         if form == "r":
             return call(ufunc, *others, self)
         function = ufunc

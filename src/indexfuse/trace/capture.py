@@ -7,7 +7,6 @@ call. That is why nothing goes stale: an array or number becomes a param, and al
 import builtins
 from collections import OrderedDict
 from collections.abc import Callable
-from enum import Enum
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from indexfuse.ir.dtypes import FLOAT64
 from indexfuse.ir.signature import Expect, Fetch, Lookup, Resident, device_of, host_array
 from indexfuse.trace import arguments, standins
 from indexfuse.trace.array import TracedArray
-from indexfuse.trace.containers import FrozenDict, FrozenList, FrozenSet
+from indexfuse.trace.containers import FrozenDict, FrozenList, FrozenOrderedDict, FrozenSet
 from indexfuse.trace.functions import MISSING, Inlined, rebind
 from indexfuse.trace.mirrors import Mirrors, is_namedtuple
 from indexfuse.trace.numbers import Number, is_huge
@@ -26,7 +25,7 @@ from indexfuse.trace.recording import current, refuse
 
 MAX_LOOKUPS = 200_000
 
-_VALUES = (str, bytes, int, complex, range, frozenset, np.dtype)
+_VALUES = (str, bytes, int, complex, frozenset, np.dtype)
 
 
 class Found(NamedTuple):
@@ -41,7 +40,13 @@ def _is_plain(value: Any) -> bool:
     """Whether equality tells all there is to know about it."""
     if type(value) in (tuple, frozenset, set):
         return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, float, *_VALUES) or isinstance(value, np.dtype | Enum)
+    return value is None or type(value) in (bool, float, *_VALUES) or isinstance(value, np.dtype)
+
+
+def _is_key(value: Any) -> bool:
+    """Whether its stand-in, if it has one, finds it in a dict."""
+    is_type = isinstance(value, type) and standins.stand_in_for(value) is not None
+    return is_type or isinstance(value, np.generic) or standins.is_plain_enum(type(value)) or _is_plain(value)
 
 
 class Capture:
@@ -80,6 +85,10 @@ class Capture:
     def expect(self, found: Found, expect: Expect, expected: Any = None, **details: Any) -> None:
         self.lookups[found.number] = self.lookups[found.number]._replace(expect=expect, expected=expected, **details)
 
+    def guard_names(self, cls: type) -> None:
+        """A name that is added to a class can hide an inherited one, or answer a test that failed before."""
+        self.lookups.append(Lookup(Fetch.CONSTANT, 0, cls, Expect.NAMES, tuple(vars(cls))))
+
     def remember(self, found: Found, stand_in: Any) -> Any:
         """For an object whose identity the code could test: it has one stand-in, however it is reached."""
         self.lookups[found.number] = self.lookups[found.number]._replace(distinct=True)
@@ -96,7 +105,13 @@ class Capture:
         if value is MISSING:
             self.expect(found, Expect.MISSING)
             return value
-        if value is None or value is Ellipsis or value is NotImplemented or isinstance(value, bool | Enum):
+        if (
+            value is None
+            or value is Ellipsis
+            or value is NotImplemented
+            or type(value) is bool
+            or standins.is_plain_enum(type(value))
+        ):
             return value
         known = standins.stand_in_for(value)
         if known is not None:
@@ -110,9 +125,10 @@ class Capture:
             (arguments.is_scalar, self._scalar),
             (lambda v: type(v) is not tuple and _is_plain(v), self._value),
             (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)), self._sequence),
-            (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_plain, v)), self._dict),
+            (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_key, v)), self._dict),
+            (standins.is_errstate_wrapper, self._composite),
             (lambda v: type(v) is FunctionType, partial(rebind, self)),
-            (lambda v: type(v) in (slice, MethodType) or isinstance(v, partial | Inlined), self._composite),
+            (lambda v: type(v) in (slice, range, MethodType) or isinstance(v, partial | Inlined), self._composite),
             (lambda v: isinstance(v, ModuleType), lambda found: self.remember(found, _Module(self, found))),
             (lambda v: isinstance(v, type), lambda found: self.mirrors.of(found.value)),
             (standins.is_foreign, self._foreign),
@@ -157,7 +173,7 @@ class Capture:
 
     def _dict(self, found: Found) -> Any:
         self.expect(found, Expect.DICT, (type(found.value), *found.value))
-        copy = self.remember(found, FrozenDict())
+        copy = self.remember(found, FrozenDict() if type(found.value) is dict else FrozenOrderedDict())
         for key, item in found.value.items():
             dict.__setitem__(copy, key, self.find(Fetch.KEY, found, key, item, f"{found.name}[{key!r}]")[1])
         return copy
@@ -166,8 +182,8 @@ class Capture:
         """An object that is nothing but a few attributes."""
         self.expect(found, Expect.TYPE, type(found.value))
         part = partial(self.attribute, found)
-        if isinstance(found.value, slice):
-            return slice(part("start"), part("stop"), part("step"))
+        if isinstance(found.value, slice | range):
+            return type(found.value)(part("start"), part("stop"), part("step"))
         if isinstance(found.value, MethodType):
             return MethodType(part("__func__"), part("__self__"))
         if isinstance(found.value, partial):

@@ -1,5 +1,6 @@
 """Copies of the caller's containers. A change to one would be lost on every later call, so it is refused."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -33,4 +34,5 @@ FrozenSet = _frozen(
     "add discard remove pop clear update difference_update intersection_update symmetric_difference_update "
     "__ior__ __iand__ __isub__ __ixor__",
 )
-THAWED = {FrozenList: list, FrozenDict: dict, FrozenSet: set}
+FrozenOrderedDict = type("OrderedDict", (FrozenDict,), {})
+THAWED = {FrozenOrderedDict: OrderedDict, FrozenList: list, FrozenDict: dict, FrozenSet: set}

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 MISSING: Any = object()  # what a lookup finds where there is nothing
 
-_WATCHED = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "IS_OP")}
+_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")
+_WATCHED = {dis.opmap[name] for name in (*_WRITES, "IS_OP", "MATCH_CLASS")}
 
 
 class Inlined:
@@ -42,7 +43,7 @@ def rebind(capture: "Capture", found: "Found") -> FunctionType:
     """It is matched by its code, not its identity, so a lambda made anew for each call compiles once."""
     function, code = found.value, found.value.__code__
     _refuse_untrackable(code, frozenset(code.co_freevars))
-    capture.expect(found, Expect.CODE, code)
+    capture.expect(found, Expect.CODE, code, number=len(vars(function)))
     cells = tuple(CellType() for _ in code.co_freevars)
     copy: FunctionType = capture.remember(found, FunctionType(code, _Globals(capture, found), closure=cells))
     for position, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
@@ -61,25 +62,18 @@ def rebind(capture: "Capture", found: "Found") -> FunctionType:
 
 def _refuse_untrackable(code: CodeType, outer_names: frozenset[str]) -> None:
     instructions = [] if _WATCHED.isdisjoint(code.co_code[::2]) else list(dis.get_instructions(code))
+    # `x.dtype.type` is NumPy's class, while `np.float32` is a stand-in for it, so `is` would lie.
+    reads_type = any((first.argval, second.argval) == ("dtype", "type") for first, second in pairwise(instructions))
     for before, instruction in pairwise(instructions):
         name, problem = instruction.argval, ""
-        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
-            instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer_names
-        ):
+        if instruction.opname in _WRITES and ("GLOBAL" in instruction.opname or name in outer_names):
             problem = f"The function sets {name}, outside itself, but its body runs only when it is traced. Return it."
-        elif instruction.opname == "IS_OP" and before.argval is not None and _reads_type(instructions, instruction):
-            problem = "`dtype.type is ...` cannot be traced. Compare with `dtype == ...` instead."
+        elif instruction.opname == "IS_OP" and reads_type and before.opname != "LOAD_CONST":
+            problem = "`is` cannot be traced in a function that reads `dtype.type`. Compare with `==` instead."
+        elif instruction.opname == "MATCH_CLASS":
+            problem = "A `case` with a class pattern cannot be traced. Use `isinstance` instead."
         if problem and instruction.positions:
             raise TraceError(with_line(problem, describe_line(code, instruction.positions.lineno or 0)))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _refuse_untrackable(constant, outer_names.intersection(constant.co_freevars))
-
-
-def _reads_type(instructions: list[dis.Instruction], test: dis.Instruction) -> bool:
-    """`x.dtype.type` is NumPy's class, while `np.float32` is a stand-in for it, so `is` would lie."""
-    line = test.positions and test.positions.lineno
-    return any(
-        (first.argval, second.argval) == ("dtype", "type") and second.positions and second.positions.lineno == line
-        for first, second in pairwise(instructions)
-    )

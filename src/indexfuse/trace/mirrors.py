@@ -19,6 +19,7 @@ _MACHINERY = {
     *("__abstractmethods__", "_abc_impl", "__subclasshook__", "__set_name__", "__orig_bases__", "__classcell__"),
 }
 _TupleField = type(vars(namedtuple("Example", "field"))["field"])
+_IMMUTABLE = 1 << 8  # a flag of types
 _COPIED = {"__module__", "__doc__", "__match_args__"}
 _COPIED_FOR_TUPLES = {"__new__", "__repr__", "_make", "_replace", "_asdict", "_fields", "_field_defaults"}
 
@@ -69,13 +70,15 @@ class Mirrors:
             for name, member in vars(cls).items():
                 if (
                     name in _COPIED
-                    or member is None
+                    or (member is None and name.startswith("__"))
                     or isinstance(member, _TupleField)
                     or (name in _COPIED_FOR_TUPLES and "_fields" in vars(cls))
                 ):
                     members[name] = member
                 elif name not in _MACHINERY and not isinstance(member, MemberDescriptorType | GetSetDescriptorType):
                     members[name] = (_Property if isinstance(member, property) else _Member)(self._capture, cls, name)
+            if not cls.__flags__ & _IMMUTABLE:
+                self._capture.guard_names(cls)
             self._classes[cls] = Mirror(cls.__name__, bases, members)
         return self._classes[cls]
 

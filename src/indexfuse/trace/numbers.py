@@ -158,14 +158,11 @@ def _integer_arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
             return (build.quot if ufunc is np.floor_divide else build.rem)(a, b)
         if not within(build.less(INDEX.low, a)):
             return None
-    elif ufunc is np.power:
-        if b.op != "const" or not 0 <= b.value <= 8:
+    elif ufunc in (np.power, np.left_shift):
+        base, factor = (a, build.ONE) if ufunc is np.power else (build.const(2), a)
+        estimate = build.apply("power", convert(base, FLOAT64), convert(b, FLOAT64))
+        if not within(build.all_of(build.less_equal(0, b), _small(build.multiply(estimate, convert(factor, FLOAT64))))):
             return None
-        power = math.prod([Number(a)] * b.value)
-        return None if is_huge(power) else expr_of(power)
-    elif ufunc is np.left_shift:
-        scaled = number(a) * 2**b.value if b.op == "const" and 0 <= b.value < 62 else None
-        return None if scaled is None or is_huge(scaled) else expr_of(scaled)
     elif ufunc is np.right_shift and not within(build.less_equal(0, b)):
         return None
     return convert(UFUNCS[ufunc](convert(a, INT64), convert(b, INT64)), INDEX)
@@ -185,9 +182,8 @@ def _arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
         return None
     a, b = convert(a, FLOAT64), convert(b, FLOAT64)
     if ufunc is np.power:
-        magnitude = build.apply("absolute", a) if b.op == "const" and b.value.is_integer() else a
-        tame = build.all_of(build.between(magnitude, 1e-18, 1e18), build.between(b, -16, 16))
-        return build.apply("power", a, b) if within(tame) else None
+        power = build.apply("power", a, b)
+        return power if within(build.less(build.apply("absolute", power), 1e300)) else None
     return UFUNCS[ufunc](a, b)
 
 
@@ -205,7 +201,9 @@ def extreme(choose: Callable[..., Any], values: list[Any]) -> Any:
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool) -> Callable[[Number, Any], Any]:
-    def method(self: Number, other: Any) -> Any:
+    def method(self: Number, other: Any, *modulus: Any) -> Any:
+        if modulus:
+            return pow(*map(concrete, (self, other, *modulus)))
         if not is_number(other):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)

@@ -1,9 +1,12 @@
 """The registry of supported NumPy functions, and the hooks by which NumPy itself reaches it."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
+from indexfuse.trace.location import UserGlobals
 from indexfuse.trace.recording import refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +26,13 @@ def implements(*originals: Any) -> Callable[[F], F]:
 def name_of(original: Any) -> str:
     if isinstance(original, tuple):
         return f"{name_of(original[0])}.{original[1]}"
-    return f"ndarray.{original}" if isinstance(original, str) else f"np.{original.__name__}"
+    if isinstance(original, str):
+        return f"ndarray.{original}"
+    module = getattr(original, "__module__", None) or "numpy"
+    return f"{module.replace('numpy', 'np', 1)}.{original.__name__}"
+
+
+_signature = cache(inspect.signature)
 
 
 def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,11 +42,10 @@ def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{name_of(original)} is not supported",
             "Write it with the functions in docs/functions.md, or call it outside the jitted function",
         )
-    if kwargs:
-        try:
-            inspect.signature(implementation).bind(*args, **kwargs)
-        except TypeError as error:
-            refuse(f"{name_of(original)} {error}", "Leave the argument out, or call it outside the jitted function")
+    try:
+        _signature(implementation).bind(*args, **kwargs)
+    except TypeError as error:
+        refuse(f"{name_of(original)}: {error}", "Leave the argument out, or call it outside the jitted function")
     return implementation(*args, **kwargs)
 
 
@@ -49,6 +57,10 @@ class Traced:
     def python_type(self) -> type:
         """The type of the value that this stands for."""
         raise NotImplementedError
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.python_type() if isinstance(sys._getframe(1).f_globals, UserGlobals) else type(self)
 
     def concrete(self) -> Any:
         """The value in the example, under a guard."""

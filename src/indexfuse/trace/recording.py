@@ -83,7 +83,7 @@ class Recording:
         if not known_before_running(expr):
             refuse(
                 "This line needs a Python value, but the value depends on array contents",
-                "Use np.where or a mask instead of a branch, or compute the value outside the jitted function",
+                "Use np.where, np.maximum or a mask instead of a branch, or compute it outside the jitted function",
             )
         return build.evaluate(expr, self._evaluated)
 

@@ -22,6 +22,7 @@ from indexfuse.ir.build import (
 )
 from indexfuse.ir.dtypes import BOOL, FLOAT32, INT64, UINT64, UNSIGNED, DType
 from indexfuse.ir.expr import Expr
+from indexfuse.trace.recording import current
 
 
 def truncated_divide(a: Expr, b: Expr) -> Expr:
@@ -77,7 +78,8 @@ def _power(a: Expr, b: Expr) -> Expr:
         # NumPy takes the root for a scalar exponent of 0.5, which differs from pow at -0.0 and -inf.
         return general if b.variables else select(equal(b, 0.5), apply("sqrt", a), general)
     result = const(1, a.dtype)
-    for bit in range(max(b.value, 0).bit_length() if b.op == "const" else a.dtype.high.bit_length()):
+    is_small = current().assume(build.between(b, 0, 15))  # most are, and need far fewer steps
+    for bit in range((max(b.value, 0) if b.op == "const" else 15 if is_small else a.dtype.high).bit_length()):
         result = select(equal(apply("bitwise_and", b, 1 << bit), 0), result, multiply(result, a))
         a = multiply(a, a)
     return result

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import types
+import typing
 from collections.abc import Callable
 from enum import EnumType
 from functools import partial
@@ -42,6 +43,9 @@ class StandIn:
                 "Call it outside the jitted function and pass in the result",
             )
         return self._behaviour(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        refuse(f"Indexing {type(self._real).__name__} is not supported", "Do it outside the jitted function")
 
     def __getattr__(self, name: str) -> Any:
         return _trusted(getattr(self._real, name))
@@ -166,11 +170,16 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     len: lambda value: value.length() if isinstance(value, TracedArray) else len(value),
     isinstance: _isinstance,
     issubclass: partial(_on_real_values, issubclass),
+    hasattr: lambda value, name: hasattr(value.python_type() if isinstance(value, Traced) else value, name),
     callable: lambda value: callable(real_of(value)),
     min: partial(_extreme, min),
     max: partial(_extreme, max),
     print: _print,
     math.sqrt: _sqrt,
+    math.fabs: lambda value: abs(_float(value)),
+    math.isnan: lambda value: (x := _float(value)) != x,
+    math.isinf: lambda value: abs(_float(value)) == math.inf,
+    math.isfinite: lambda value: abs(_float(value)) < math.inf,
     operator.index: _index,
     **{function: partial(_on_real_values, function) for function in (np.issubdtype, np.can_cast, np.promote_types)},
 }
@@ -184,7 +193,7 @@ _PURE = {
         *[value for module in (math, operator, itertools) for value in vars(module).values() if callable(value)],
         *(functools.partial, functools.reduce, types.SimpleNamespace, types.NoneType, types.EllipsisType),
         *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.namedtuple),
-        *(np.dtype, np.finfo, np.iinfo, np.errstate, np.ndarray, np.s_, np.index_exp),
+        *(typing, np.dtype, np.finfo, np.iinfo, np.errstate, np.ndarray, np.s_, np.index_exp),
     )
 }
 _TRUSTED_PACKAGES = ("numpy", "indexfuse", "math", "ml_dtypes")
@@ -216,13 +225,15 @@ def stand_in_for(value: Any) -> Any:
     if isinstance(value, np.ufunc):
         return _once(_Ufunc, value, partial(call, value))
     if isinstance(value, types.ModuleType):
-        return _once(StandIn, value) if _package_of(value) in _TRUSTED_PACKAGES else None
+        return (
+            _once(StandIn, value) if _package_of(value) in _TRUSTED_PACKAGES else value if id(value) in _PURE else None
+        )
     is_function = isinstance(value, (types.FunctionType, type(np.sum), *_FOREIGN))
     if is_function and value in _BEHAVIOURS:
         return _once(StandIn, value, _BEHAVIOURS[value])
     if id(value) in _PURE or (is_function and _package_of(value) == "indexfuse"):
         return value
-    if is_function and _package_of(value) == "numpy":
+    if is_function and _package_of(value) == "numpy" and not is_errstate_wrapper(value):
         return _once(StandIn, value, partial(call, value))
     return None
 
@@ -233,7 +244,7 @@ def _for_class(cls: type) -> Any:
     if issubclass(cls, np.generic):
         is_supported = cls.__name__ in (*BY_NAME, "longlong", "ulonglong")
         return _once(_Type, cls, partial(_numpy_scalar, cls)) if is_supported else cls
-    return cls if id(cls) in _PURE or issubclass(cls, BaseException) or isinstance(cls, EnumType) else None
+    return cls if id(cls) in _PURE or issubclass(cls, BaseException) or is_plain_enum(cls) else None
 
 
 def _trusted(value: Any) -> Any:
@@ -243,8 +254,21 @@ def _trusted(value: Any) -> Any:
         return known
     if isinstance(getattr(value, "__wrapped__", None), types.FunctionType) and _package_of(value) == "indexfuse":
         return value.__wrapped__
-    return value if value is None or isinstance(value, int | float | str | tuple) else StandIn(value)
+    return value if value is None or isinstance(value, int | float | str | tuple | np.generic) else StandIn(value)
 
 
 def is_foreign(value: Any) -> bool:
     return isinstance(value, _FOREIGN)
+
+
+def is_errstate_wrapper(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__code__.co_qualname.startswith("errstate.")
+
+
+def is_plain_enum(cls: type) -> bool:
+    """Whether its members are mere constants. One with code of its own is traced as any other class is."""
+    if not isinstance(cls, EnumType):
+        return False
+    members = [member for base in cls.__mro__ if base.__module__ != "enum" for member in vars(base).values()]
+    functions = [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
+    return not any(isinstance(f, types.FunctionType) and f.__module__ != "enum" for f in functions)

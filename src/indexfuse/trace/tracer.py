@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from indexfuse._errors import TraceError
-from indexfuse.ir.expr import Expr, Site
+from indexfuse.ir.expr import Expr, Site, known_before_running
 from indexfuse.ir.graph import Graph, Input, Node
 from indexfuse.ir.signature import (
     ARGS,
@@ -28,6 +28,8 @@ from indexfuse.trace import arguments
 from indexfuse.trace.capture import Capture, Found
 from indexfuse.trace.containers import refuse_side_effect
 from indexfuse.trace.location import add_user_line, describe_line, with_line
+from indexfuse.trace.numbers import Number
+from indexfuse.trace.protocols import Traced
 from indexfuse.trace.recording import ACTIVE, Recording
 from indexfuse.trace.results import Results
 
@@ -59,6 +61,7 @@ def _trace(
     try:
         results = _run(capture, function, args, kwargs)
     except Exception as raised:
+        raised.args = _untraced(raised.args)
         add_user_line(raised)
         if isinstance(raised, TraceError) or not (recording.checks or recording.refusals):
             raise
@@ -86,6 +89,15 @@ def _trace(
         tuple(tuple(min(size, arguments.SHORT_AXIS + 1) for size in a.shape[1:]) for a in capture.examples.values()),
         error,
     )
+
+
+def _untraced(value: Any) -> Any:
+    """What an exception carries out of the trace."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_untraced, value))
+    if isinstance(value, Number) and known_before_running(value.expr):
+        return value.concrete()
+    return repr(value) if isinstance(value, Traced) else value
 
 
 def _arguments(capture: Capture, graph: Graph) -> tuple[Argument, ...]:
@@ -139,7 +151,10 @@ def _positional_names(function: Any, count: int) -> list[str]:
     return [names[position] if position < len(names) else f"args[{position}]" for position in range(count)]
 
 
-def _refuse_other_arrays(name: str, value: Any) -> None:
+def _refuse_other_arrays(name: str, value: Any, depth: int = 8) -> None:
+    if type(value) in (list, tuple, dict) and depth:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_other_arrays(f"{name}[{key!r}]", item, depth - 1)
     if isinstance(value, np.ndarray) and type(value) not in arguments.ARRAY_TYPES:
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose rules differ from ndarray's. Pass np.asarray({name})."

@@ -154,10 +154,10 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     width = _width(exprs, last, target)
     if across:
         # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
-        small = sum(1 for expr in walk(across) if last in expr.variables) <= 16
+        small = not kernel.counter and sum(1 for expr in walk(across) if last in expr.variables) <= 16
         widths = (8 * width, width, 1) if small else (width, 1)
     else:
-        widths = (_width(exprs, last, target, 2), 1) if nest.lookahead else (width, 1)
+        widths = (_width(exprs, last, target, 2), 1) if nest.lookahead and not kernel.counter else (width, 1)
     return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
 
 

@@ -17,9 +17,12 @@ from indexfuse.ir import build
 from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.expr import Expr, Exprs, extent, intern, needs_valid_position, operations_in
 from indexfuse.ir.kernel import Buffer
+from indexfuse.ir.operations import OPERATIONS
 from indexfuse.ir.polynomial import Terms, bounds, from_terms, terms
 
 FRAME, FAILURE = Value("%frame", "ptr"), Value("%failure", "ptr")
+
+_SLOW = {"reduce", *[op for op, operation in OPERATIONS.items() if operation.cost >= 8]}  # worth a branch to skip
 
 Span = tuple[int, int]  # a value's lanes: rows, times columns
 
@@ -92,7 +95,7 @@ class Values:
             yield None
             return
         holds = self.of(condition)
-        branches = holds.lanes == 1 or any(needs_valid_position(e) or "reduce" in operations_in(e) for e in evaluated)
+        branches = holds.lanes == 1 or any(needs_valid_position(e) or operations_in(e) & _SLOW for e in evaluated)
         with self.function.when(self.function.any(holds)) if branches else self.function.scope():
             if holds.lanes > 1:
                 self.bind(Tile, replace(self.tile, mask=condition))

@@ -38,9 +38,10 @@ class Compiled:
 
 def _words(value: Any, dtype: DType) -> bytes:
     if dtype.kind == "f":
-        return bytes(np.array(value, dtype.numpy).tobytes()).ljust(4, b"\0")
+        data: bytes = np.array(value, dtype.numpy).tobytes()
+        return data.ljust(4, b"\0")
     size = max(dtype.itemsize, 4)
-    return (int(value) % 2 ** (8 * size)).to_bytes(size, "little")
+    return (int(value) % (1 << 8 * size)).to_bytes(size, "little")
 
 
 def compile_shader(

@@ -26,8 +26,9 @@ def is_uniform(expr: Expr) -> bool:
 def limits(shader: Shader) -> Exprs:
     exprs = (*shader.grid, *shader.exprs())
     sizes = [expr.args[-1] for expr in find(exprs, "var", "index", "clamp")]
-    dividends = [division.args[0] for division in find(exprs, "quot", "rem") if division.variables]
-    return tuple(dict.fromkeys(map(_largest, sizes + dividends)))
+    inexact = find(exprs, "quot", "rem", "minimum", "maximum", "less", "less_equal", "equal")
+    operands = [arg for expr in inexact if expr.variables for arg in expr.args if arg.dtype is INDEX]
+    return tuple(dict.fromkeys(map(_largest, sizes + operands)))
 
 
 def _largest(expr: Expr) -> Expr:
@@ -37,8 +38,11 @@ def _largest(expr: Expr) -> Expr:
     if expr.op in ("var", "index", "clamp", "rem"):
         return build.maximum(build.subtract(_largest(expr.args[-1]), 1), 0)
     if expr.op in ("add", "multiply"):
-        parts = [multiply_all([build.const(abs(k)), *map(_largest, atoms)]) for atoms, k in terms(expr).items()]
-        return add_all(parts)
+        sides: dict[bool, list[Expr]] = {True: [], False: []}  # what can add to it, and what can take away
+        for atoms, factor in terms(expr).items():
+            for side in sides if any(bounds(atom)[0] < 0 for atom in atoms) else [factor > 0]:
+                sides[side].append(multiply_all([build.const(abs(factor)), *map(_largest, atoms)]))
+        return build.maximum(*map(add_all, sides.values()))
     return build.quot(_largest(expr.args[0]), _largest(expr.args[1])) if expr.op == "quot" else build.ZERO
 
 

@@ -64,13 +64,14 @@ def new_texture(device: Device, dtype: DType, shape: tuple[int, ...], layout: st
     return memory
 
 
-def new_buffer(device: Device, dtype: DType, shape: Sequence[int]) -> Memory:
+def check_size(shape: Sequence[int], itemsize: int) -> int:
+    """Gives the bytes."""
     count = math.prod(shape)
-    if count * dtype.itemsize >= 2**63:
+    if count * itemsize >= 2**63:
         raise ValueError("array is too big: its size in bytes overflows")
     if count > MAX_ELEMENTS:
         raise MemoryError(f"Unable to allocate {count:,} elements: an array on a GPU holds fewer than 2**31")
-    return device.allocate(count * dtype.itemsize)
+    return count * itemsize
 
 
 def raise_if_failed(status_bytes: Bytes) -> None:
@@ -130,7 +131,7 @@ class Run:
     def _allocate(self, buffer: Buffer) -> None:
         shape, layout = self.evaluate(buffer.shape), self.layouts.get(buffer)
         texture = layout and new_texture(self.device, buffer.dtype, shape, layout)
-        self.placed[buffer] = Placed(texture or new_buffer(self.device, buffer.dtype, shape))
+        self.placed[buffer] = Placed(texture or self.device.allocate(check_size(shape, buffer.dtype.itemsize)))
 
     def _fill(self, buffer: Buffer, values: tuple[Any, ...]) -> None:
         data = np.array(values, buffer.dtype.numpy).view(np.uint8)

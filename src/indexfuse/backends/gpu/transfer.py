@@ -8,13 +8,14 @@ import numpy as np
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu.device import Bytes, Device, Memory
-from indexfuse.backends.gpu.runner import Caches, Run, new_buffer, new_texture
+from indexfuse.backends.gpu.runner import Caches, Run, check_size, new_texture
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.ir.signature import Resident
 
 
 def as_bytes(array: Any) -> Bytes:
     """In C order, and the machine's byte order."""
+    check_size(array.shape, array.itemsize)
     plain: Bytes = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
     return plain
 
@@ -36,8 +37,9 @@ def _run(device: Device) -> Iterator[Run]:
 
 def upload(device: Device, array: Any) -> Memory:
     with device.lock:
-        memory = new_buffer(device, BY_NAME[array.dtype.name], array.shape)
-        device.write(memory, as_bytes(array))
+        data = as_bytes(array)
+        memory = device.allocate(data.size)
+        device.write(memory, data)
         return memory
 
 

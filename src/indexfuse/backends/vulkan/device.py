@@ -106,6 +106,7 @@ class VulkanDevice:
         self._pipelines: WeakValueDictionary[Source, _Pipeline] = WeakValueDictionary()
         self._bind_groups: OrderedDict[Hashable, Any] = OrderedDict()
         self._returned: deque[_Part] = deque()  # filled by the garbage collector, from any thread
+        self._parts: set[_Part] = set()  # else a Memory in a garbage cycle would have its parts finalised with it
         self._idle: list[_Part] = []
         self._uniform_buffers: list[Any] = []
         self._uniforms: list[bytearray] = []
@@ -123,12 +124,13 @@ class VulkanDevice:
                 self._idle.remove(part)
                 return part
         while self._idle and (len(self._idle) > 256 or sum(part.nbytes for part in self._idle) > _POOL_BYTES):
-            del self._idle[0]
+            self._parts.remove(self._idle.pop(0))
             self._bind_groups.clear()  # they keep their resources alive
         try:
-            return _Part(key, nbytes, *create())
+            self._parts.add(part := _Part(key, nbytes, *create()))
         except self._wgpu.GPUError as error:
             raise MemoryError(f"Unable to allocate {nbytes:,} bytes on the Vulkan device") from error
+        return part
 
     def _buffer(self, nbytes: int, usage: str) -> _Part:
         def create() -> tuple[Any, Any]:

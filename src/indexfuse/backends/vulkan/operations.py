@@ -83,6 +83,8 @@ TEMPLATES = {
         "minimum": "select({1}, {0}, isnan_f64({0}) | less_f64({0}, {1}))",
         "maximum": "select({1}, {0}, isnan_f64({0}) | less_f64({1}, {0}))",
         "absolute": "absolute_f64({0})",
+        "rint": "rint_f64({0})",
+        **{op: f"with_sign_f64(exact_f64({op}(real({{0}}))), {{0}})" for op in ("floor", "ceil", "trunc")},
     },
 }
 

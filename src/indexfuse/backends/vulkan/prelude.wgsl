@@ -40,6 +40,8 @@ fn power_f32(a: f32, b: f32) -> f32 {
 
 // Small whole powers are products, so that 7 ** 2 is 49.
 fn positive_power_f32(a: f32, b: f32) -> f32 {
+  let is_subnormal = bitcast<u32>(a) < 0x800000u;
+  if (is_subnormal) { return exp2(b * (log2(f32(bitcast<u32>(a))) - 149.0)); }
   if (trunc(b) != b || abs(b) > 15.0) { return exp2(b * log2(a)); }
   let n = u32(abs(b));
   let base = select(a, 1.0 / a, b < 0.0);
@@ -144,6 +146,15 @@ fn exact_f64(a: f64) -> vec2<u32> { return split(bitcast<u64>(a)) ^ vec2(opaque(
 fn f64_from_u64(a: vec2<u32>) -> vec2<u32> { return exact_f64(f64(a.y) * 4294967296.0lf + f64(a.x)); }
 fn f64_from_i64(a: vec2<u32>) -> vec2<u32> { return exact_f64(f64(i32(a.y)) * 4294967296.0lf + f64(a.x)); }
 
+fn with_sign_f64(a: vec2<u32>, like: vec2<u32>) -> vec2<u32> { return vec2(a.x, a.y | (like.y & 0x80000000u)); }
+
+// Lavapipe's own rounds halves the wrong way. Adding 2**52 leaves no bits for a fraction.
+fn rint_f64(a: vec2<u32>) -> vec2<u32> {
+  let large = real(vec2(opaque(0u), 0x43300000u));
+  let whole = exact_f64(real(exact_f64(real(absolute_f64(a)) + large)) - large);
+  return select(with_sign_f64(whole, a), a, absolute_f64(a).y >= 0x43300000u);
+}
+
 fn fmod_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
   let x = join(absolute_f64(a));
   let y = join(absolute_f64(b));
@@ -157,7 +168,7 @@ fn fmod_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
   let words = split(left);
   let shift = min(select(countLeadingZeros(words.y), 32u + countLeadingZeros(words.x), words.y == 0u) - 11u, scale - 1u);
   let bits = select(split((left << shift) + (u64(scale - 1u - shift) << 52u)), vec2(0u), left == 0lu);
-  return vec2(bits.x, bits.y | (a.y & 0x80000000u));
+  return with_sign_f64(bits, a);
 }
 
 fn power_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {

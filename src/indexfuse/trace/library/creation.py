@@ -43,8 +43,13 @@ def _optional(dtype: Any) -> NumpyDType | None:
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> TracedArray:
-    return _filled(tuple(map(valid_size, sizes_of(shape))), fill_value, _optional(dtype), order == "C")
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> TracedArray:
+    return _filled(
+        tuple(map(valid_size, sizes_of(shape))),
+        fill_value,
+        _optional(dtype),
+        np.empty((2, 2), order=order).flags.c_contiguous,
+    )
 
 
 @implements(np.full_like)
@@ -135,5 +140,5 @@ def _copy_method(a: TracedArray, order: str = "C") -> TracedArray:
 
 def construct_scalar(cls: type, value: Any) -> TracedArray:
     """As `np.float32(value)`."""
-    dtype = np.dtype(cls)
-    return cast_array(source := as_array(value, dtype), dtype, c_order=source.window.is_c_ordered(), scalar=True)
+    source = as_array(value, np.dtype(cls))
+    return asarray(source, cls) if source.ndim else cast_array(source, np.dtype(cls), c_order=True, scalar=True)

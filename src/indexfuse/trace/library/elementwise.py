@@ -24,7 +24,8 @@ _COMPARISONS = tuple(COMPARISON_OPERATORS.values())
 
 def operand(value: Any) -> Any:
     """An array, or a Python int or float, which is weakly typed."""
-    return value if is_number(value) and number_type(value) is not bool else as_array(value)
+    is_weak = (value.python_type() if isinstance(value, Number) else type(value)) in (int, float)
+    return value if is_weak else as_array(value)
 
 
 def _promotion_type(value: Any) -> Any:
@@ -188,6 +189,7 @@ def cast_array(array: TracedArray, dtype: NumpyDType, *, c_order: bool, scalar: 
 
 
 def keeps_c_order(array: TracedArray, order: Any) -> bool:
+    np.empty_like(np.empty(0), order=order)  # for NumPy's error
     return bool(order == "C" or (order != "F" and array.window.is_c_ordered()))
 
 

@@ -19,7 +19,7 @@ enum { ROOT_ARGS, ROOT_KWARGS, ROOT_FUNCTION, ROOTS };
 enum { FETCH_ROOT, FETCH_CONSTANT, FETCH_ITEM, FETCH_KEY, FETCH_ATTRIBUTE, FETCH_GLOBAL, FETCH_CELL };
 enum {
     EXPECT_MISSING, EXPECT_IDENTICAL, EXPECT_EQUAL, EXPECT_REPEAT, EXPECT_TYPE, EXPECT_SEQUENCE,
-    EXPECT_DICT, EXPECT_CODE, EXPECT_INT, EXPECT_FLOAT, EXPECT_SCALAR, EXPECT_ARRAY,
+    EXPECT_DICT, EXPECT_CODE, EXPECT_INT, EXPECT_FLOAT, EXPECT_SCALAR, EXPECT_ARRAY, EXPECT_NAMES,
 };
 enum { MAKE_CONSTANT, MAKE_FOUND, MAKE_FRESH, MAKE_VIEW, MAKE_SCALAR, MAKE_INT, MAKE_FLOAT, MAKE_BOOL, MAKE_CALL };
 
@@ -75,8 +75,9 @@ int match(const Variant *, PyObject *const *roots, PyObject **found, int64_t *fr
 uint64_t fingerprint(PyObject *args);
 
 int overlap_start(void);
-/* Gives -1, with a ValueError set, if a written array shares memory in a way that compiled code cannot follow. */
-int refuse_overlap(const Variant *, PyObject *const *found);
+/* Gives 1 if a written array shares memory in a way that compiled code cannot follow, and sets the lookups of it and
+ * of the array that it overlaps, which may be itself. Gives -1 on error. */
+int find_overlap(const Variant *, PyObject *const *found, int *written, int *other);
 
 int results_start(void);
 PyObject *make_result(const Variant *, PyObject *const *found, int64_t *frame);

@@ -1,4 +1,5 @@
-/* Dispatcher: calls the first variant that fits. Its Python subclass supplies `_compile`, `_fail` and `_Bound`. */
+/* Dispatcher: calls the first variant that fits.
+ * Its Python subclass supplies `_compile`, `_fail`, `_overlapped` and `_Bound`. */
 #define IMPORTS_NUMPY
 #include "dispatch.h"
 
@@ -13,8 +14,8 @@ typedef struct {
 } Dispatcher;
 
 typedef struct {
-    enum { MISSED, RETURNED, FAILED, RAISED } how;
-    PyObject *result;
+    enum { MISSED, RETURNED, FAILED, OVERLAPPED, RAISED } how;
+    PyObject *result; /* for OVERLAPPED, the two names and the array that is not written */
     Failure failure;
 } Outcome;
 
@@ -63,7 +64,12 @@ static Outcome attempt(const Variant *variant, PyObject *const *roots) {
         memset(found, 0, (size_t)variant->lookup_count * sizeof *found);
         int fits = match(variant, roots, found, frame);
         if (fits == 0) outcome.how = MISSED;
-        if (fits > 0 && refuse_overlap(variant, found) == 0) outcome = (variant->run ? run : run_in_python)(variant, found, frame);
+        int written, other, overlap = fits > 0 ? find_overlap(variant, found, &written, &other) : -1;
+        if (overlap == 0) outcome = (variant->run ? run : run_in_python)(variant, found, frame);
+        if (overlap > 0) {
+            outcome.result = PyTuple_Pack(3, variant->lookups[written].name, variant->lookups[other].name, found[other]);
+            outcome.how = outcome.result ? OVERLAPPED : RAISED;
+        }
         for (int k = 0; k < variant->lookup_count; k++) Py_XDECREF(found[k]);
     } else {
         PyErr_NoMemory();
@@ -85,6 +91,9 @@ static PyObject *dispatcher_call(Dispatcher *self, PyObject *args, PyObject *kwa
             Outcome outcome = attempt(variant, roots);
             if (outcome.how == MISSED) continue;
             self->hits += !misses;
+            if (outcome.how == OVERLAPPED) {
+                return PyObject_CallMethod((PyObject *)self, "_overlapped", "NOO", outcome.result, args, roots[ROOT_KWARGS]);
+            }
             if (outcome.how != FAILED) return outcome.result;
             Failure failure = outcome.failure;
             return PyObject_CallMethod((PyObject *)self, "_fail", "O(LLL)OO", variant->owner, (long long)failure.site,

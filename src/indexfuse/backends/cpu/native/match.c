@@ -66,6 +66,20 @@ static int has_keys(PyObject *dict, PyObject *expected) {
     return fits;
 }
 
+static Py_ssize_t count_attributes(PyFunctionObject *function) {
+    return function->func_dict ? PyDict_GET_SIZE(function->func_dict) : 0;
+}
+
+static int has_names(PyTypeObject *type, PyObject *names) {
+    PyObject *name;
+    Py_ssize_t position = 0, count = 0;
+    if (PyDict_GET_SIZE(type->tp_dict) != PyTuple_GET_SIZE(names)) return 0;
+    while (PyDict_Next(type->tp_dict, &position, &name, NULL)) {
+        if (name != PyTuple_GET_ITEM(names, count++)) return 0;
+    }
+    return 1;
+}
+
 static int take_array(const Lookup *lookup, PyObject *value, int64_t **word) {
     if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(lookup->expected, 0)) return 0;
     PyArrayObject *array = ndarray_of(value);
@@ -97,7 +111,10 @@ static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *f
     case EXPECT_DICT:
         return has_keys(value, lookup->expected);
     case EXPECT_CODE:
-        return PyFunction_Check(value) && PyFunction_GET_CODE(value) == lookup->expected;
+        return PyFunction_Check(value) && PyFunction_GET_CODE(value) == lookup->expected &&
+               count_attributes((PyFunctionObject *)value) == lookup->number;
+    case EXPECT_NAMES:
+        return has_names((PyTypeObject *)value, lookup->expected);
     case EXPECT_INT:
         if (!PyLong_CheckExact(value)) return 0;
         *(*word)++ = PyLong_AsLongLongAndOverflow(value, &overflow);

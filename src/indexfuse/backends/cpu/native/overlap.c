@@ -44,24 +44,15 @@ static int may_overlap_itself(PyArrayObject *array) {
     return 0;
 }
 
-int refuse_overlap(const Variant *variant, PyObject *const *found) {
+int find_overlap(const Variant *variant, PyObject *const *found, int *written, int *other) {
     for (int k = 0; k < variant->array_count; k++) {
-        const Lookup *own = &variant->lookups[variant->arrays[k]];
-        PyArrayObject *written = ndarray_of(found[variant->arrays[k]]);
-        if (!own->written || own->same_memory >= 0 || PyArray_SIZE(written) == 0) continue;
-        if (may_overlap_itself(written)) {
-            PyErr_Format(PyExc_ValueError, "%U is written, but its elements overlap one another. Pass a copy.", own->name);
-            return -1;
-        }
+        const Lookup *own = &variant->lookups[*written = variant->arrays[k]];
+        PyArrayObject *array = ndarray_of(found[*written]);
+        if (!own->written || own->same_memory >= 0 || PyArray_SIZE(array) == 0) continue;
         for (int j = 0; j < variant->array_count; j++) {
-            const Lookup *other = &variant->lookups[variant->arrays[j]];
-            int shared = j == k || other->same_memory >= 0 ? 0 : overlaps(written, ndarray_of(found[variant->arrays[j]]));
-            if (shared > 0) {
-                PyErr_Format(PyExc_ValueError,
-                             "%U is written, and partly overlaps %U. Pass a copy of one, or pass the whole array "
-                             "and slice it inside the function.", own->name, other->name);
-            }
-            if (shared) return -1;
+            if (variant->lookups[*other = variant->arrays[j]].same_memory >= 0) continue;
+            int shared = j == k ? may_overlap_itself(array) : overlaps(array, ndarray_of(found[*other]));
+            if (shared) return shared;
         }
     }
     return 0;

@@ -57,7 +57,7 @@ def _no_columns(x, i):
 
 
 def _constant_source(x, i):
-    return (x[:1] * 2)[i * 0 + i] + np.zeros(len(x))[i][:, None]
+    return (x[:1] * 2)[i * 0 + i] + np.zeros(len(x), "f4")[i][:, None]
 
 
 def _after_a_write(x, i):

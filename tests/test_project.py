@@ -23,7 +23,9 @@ def output_of(*command, **options):
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_docs(page):
+def test_docs(page, request):
+    if page.name == "vulkan.md":
+        request.getfixturevalue("vulkan")
     text = page.read_text()
     for block in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(block, {})
@@ -32,10 +34,18 @@ def test_docs(page):
 
 
 def test_docstrings():
-    functions = [_jit.jit, *[getattr(_operations, name).__wrapped__ for name in ("index_select", "embedding", "div")]]
+    functions = [
+        _jit.jit,
+        ix.asarray,
+        *[getattr(_operations, name).__wrapped__ for name in ("index_select", "embedding", "div")],
+    ]
     runner = doctest.DocTestRunner()
     for function in functions:
-        runner.run(doctest.DocTestParser().get_doctest(function.__doc__, dict(vars(_operations)), "", "", 0))
+        runner.run(
+            doctest.DocTestParser().get_doctest(
+                function.__doc__, vars(_operations) | {"asarray": ix.asarray}, "", "", 0
+            )
+        )
     assert runner.tries >= 5 and not runner.failures
 
 

@@ -67,8 +67,7 @@ class Array(_native.ArrayBase, Resident):
         _described, ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
     )
     T, mT = property(_method("transpose")), property(_function(np.matrix_transpose))  # noqa: N815
-    __getitem__ = _Eager(lambda array, key: array[key])
-    __setitem__ = _Eager(lambda array, key, value: array.__setitem__(key, value))
+    __getitem__, __setitem__ = _Eager(operator.getitem), _Eager(operator.setitem)
     __bool__, __int__, __float__, __index__ = map(_converted, (bool, int, float, operator.index))
     item, tolist = _converted(np.ndarray.item), _converted(np.ndarray.tolist)
 

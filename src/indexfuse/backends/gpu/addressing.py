@@ -18,9 +18,9 @@ from indexfuse.backends.merging import merged
 from indexfuse.ir import build
 from indexfuse.ir.build import TRUE, ZERO
 from indexfuse.ir.dtypes import INDEX, INT64, DType
-from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer
-from indexfuse.ir.polynomial import add_all, from_terms, terms
+from indexfuse.ir.polynomial import add_all, bounds, from_terms, terms
 
 TEXEL = DType("texel", "u", 128)
 
@@ -52,12 +52,12 @@ def addressed(shader: Shader, layouts: dict[Buffer, str]) -> Shader:
     texture = next((target for target in shader.targets() if target.value in layouts), None)
     shader = shader.rewritten(build.rewriter(address))
     if texture:
-        axis = textures.PACKED_AXIS[layouts[texture.value]]
-        shader = _by_texels(shader, texture.args[axis] if len(texture.args) >= -axis else ZERO)
+        packed = textures.PACKED_AXIS[layouts[texture.value]]
+        shader = _by_texels(shader, texture.args[packed] if len(texture.args) >= -packed else ZERO)
     else:
         shader = _merge_grid(shader)
-        if _can_take_several(shader):
-            shader = _with_lanes(shader, shader.grid[-1])
+        if axis := _lane_axis(shader):
+            shader = _with_lanes(shader, axis)
     thread = loop("thread", build.volume(shader.grid))
     return replace(shader.rewritten(at_position(shader.grid, thread)), grid=(thread,))
 
@@ -70,12 +70,18 @@ def _merge_grid(shader: Shader) -> Shader:
     return shader
 
 
-def _can_take_several(shader: Shader) -> bool:
-    """Worth it where the points share work: finding the thread's place, an index, or a loop."""
-    if len(shader.grid) < 2 or shader.serial or shader.grid[-1] in shader.where.variables:
-        return False
-    last = shader.grid[-1]
-    return not any(last in fold.args[3].variables | fold.args[1].variables for fold in find(shader.exprs(), "fold"))
+def _lane_axis(shader: Shader) -> Expr | None:
+    """The loop along which four points share the most reads. They must share every condition and loop too."""
+    folds = find(shader.exprs(), "fold")
+    fixed = shader.where.variables.union(*[fold.args[3].variables | fold.args[1].variables for fold in folds])
+    reads = find(shader.operands(), "load", "texel")
+
+    def shared_bytes(loop: Expr) -> int:
+        in_one_texel = [read for read in reads if read.op == "texel" and build.quot(loop, LANES) in walk(read.args)]
+        return sum(read.dtype.itemsize for read in reads if loop not in read.variables or read in in_one_texel)
+
+    free = [loop for loop in reversed(shader.grid) if loop not in fixed and bounds(extent(loop))[1] >= LANES]
+    return max(free, key=shared_bytes) if free and not shader.serial else None
 
 
 def _with_lanes(shader: Shader, packed: Expr) -> Shader:

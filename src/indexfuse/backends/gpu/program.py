@@ -152,6 +152,7 @@ class Program:
 def _view(base: Any, output: Output, numbers: Sequence[int]) -> Any:
     writeable, offset, *layout = numbers[: 2 + 2 * output.rank]
     shape, strides, array = tuple(layout[: output.rank]), tuple(layout[output.rank :]), host_array(base)
+    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))  # else it may be huge
     start = array.ctypes.data + (offset if all(shape) else 0)
     window = _Window(
         {

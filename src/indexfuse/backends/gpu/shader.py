@@ -20,7 +20,7 @@ from indexfuse.ir.kernel import Buffer, dense_strides
 from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
 from indexfuse.ir.polynomial import bounds
 
-MAX_ITERATIONS = 65_535  # lavapipe silently ends a thread's loops after this many in all
+MAX_ITERATIONS = 65_000  # lavapipe silently ends a thread's loops after 65,535 in all, and a report takes a few
 LANES = 4  # the points that a thread may take side by side
 
 

@@ -126,7 +126,9 @@ def cast(value: str, source: DType, dtype: DType) -> str:
             return f"f{dtype.bits}_from_{source.kind}64({value})"
         number = f"real({value})" if source is FLOAT64 else f"u32({value})" if source is BOOL else value
         return f"exact_f{dtype.bits}(f{dtype.bits}({number}))"
-    if source.kind == "f":
+    if source is FLOAT32 and dtype.high < 2**31:
+        value, source = f"i32_from_f32({value})", INT32
+    elif source.kind == "f":
         value, source = f"integer_from_f{source.bits}({value})", INT64
         if dtype is INT32:
             return f"saturate_i32({value})"

@@ -128,6 +128,7 @@ fn truncate(mantissa: vec2<u32>, exponent: i32, is_negative: bool) -> vec2<u32> 
   return select(select(whole, vec2(0u), exponent < 0), vec2(0u, 0x80000000u), exponent > 63);
 }
 
+fn i32_from_f32(a: f32) -> i32 { return select(i32(-2147483648), i32(a), (bitcast<u32>(a) & 0x7fffffffu) < 0x4f000000u); }
 fn saturate_i32(a: vec2<u32>) -> i32 { return select(i32(-2147483648), i32(a.x), all(extend_i32(i32(a.x)) == a)); }
 
 fn absolute_f64(a: vec2<u32>) -> vec2<u32> { return vec2(a.x, a.y & 0x7fffffffu); }
@@ -205,19 +206,24 @@ fn positive_power_f64(a: vec2<u32>, b: f64) -> f64 {
   return real(exact_f64(grown * real(vec2(0u, u32(half + 1023) << 20u)))) * real(vec2(0u, u32(i32(whole) - half + 1023) << 20u));
 }
 
-// The first to fail in a call fills in the status. The lowest failing thread is kept too, for an exact report.
-fn require_that(holds: bool, site: u32, first: vec2<u32>, second: vec2<u32>, thread: i32) -> bool {
+// A thread remembers its first failure, and reports it when it ends.
+struct Failure { site: u32, numbers: vec4<u32> }
+
+fn require_that(holds: bool, site: u32, first: vec2<u32>, second: vec2<u32>, failure: ptr<function, Failure>) -> bool {
+  let is_first = !holds & ((*failure).site == 0xffffffffu);
+  *failure = Failure(select((*failure).site, site, is_first), select((*failure).numbers, vec4(first, second), is_first));
+  return holds;
+}
+
+// The first thread to report in a call fills in the status. The lowest is kept too, for an exact report.
+fn report(failure: Failure, thread: u32) {
   let header = uniforms[0];
-  if (!holds && (header.w == 0xffffffffu || header.w == u32(thread))) {
+  if (failure.site != 0xffffffffu && (header.w == 0xffffffffu || header.w == thread)) {
     let earliest = atomicMin(&status[0], header.z);
-    if (earliest >= header.z) { atomicMin(&status[1], u32(thread)); }
-    if (earliest == 0xffffffffu) {
-      atomicStore(&status[2], site);
-      atomicStore(&status[3], first.x);
-      atomicStore(&status[4], first.y);
-      atomicStore(&status[5], second.x);
-      atomicStore(&status[6], second.y);
+    if (earliest >= header.z) { atomicMin(&status[1], thread); }
+    // As a loop, since lavapipe pays for each store in a branch that no thread takes.
+    for (var k = 0u; k < 5u && earliest == 0xffffffffu; k++) {
+      atomicStore(&status[2u + k], select(failure.numbers[(k + 3u) % 4u], failure.site, k == 0u));
     }
   }
-  return holds;
 }

@@ -12,7 +12,7 @@ from indexfuse.backends.gpu.shader import Shader
 from indexfuse.backends.vulkan import operations
 from indexfuse.backends.vulkan.operations import from_word, to_word, type_name
 from indexfuse.ir.dtypes import INT32, DType
-from indexfuse.ir.expr import Expr
+from indexfuse.ir.expr import Expr, find
 
 WORKGROUP = 256
 
@@ -41,12 +41,17 @@ def print_shader(shader: Shader, bindings: Bindings, limits: Limits) -> Source:
     body = print_body(shader, dialect)
     declarations, resources = dialect.declarations()
     failed = " || atomicLoad(&status[0]) != 0xffffffffu" * bindings.after_commit
+    checks = find(shader.exprs(), "require")
     main = [
         f"@compute @workgroup_size({WORKGROUP})",
         "fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>) {",
         f"  let thread = i32(id.y * groups.x * {WORKGROUP}u + id.x);",
         f"  if (u32(thread) >= uniforms[0].y{failed}) {{ return; }}",
-        *body,
+        *(
+            ["  var failure = Failure(0xffffffffu, vec4(0u));", *body, "  report(failure, u32(thread));"]
+            if checks
+            else body
+        ),
         "}",
     ]
     return Source("\n".join([*declarations, *_helpers("\n".join(main)), *main, ""]), resources)
@@ -139,7 +144,7 @@ class _Wgsl:
         if dtype is TEXEL or op == "lane":
             return self._texel(expr, args)
         if op == "require":
-            return f"require_that({args[0]}, {expr.value.number}u, {args[1]}, {args[2]}, thread)"
+            return f"require_that({args[0]}, {expr.value.number}u, {args[1]}, {args[2]}, &failure)"
         if op == "select":
             return f"select({args[2]}, {args[1]}, {args[0]})"
         if op == "cast":

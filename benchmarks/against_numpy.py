@@ -8,7 +8,7 @@ import statistics
 import time
 
 import numpy as np
-from timing import assert_agree, machine, result_of, seconds_per_call, show_time
+from timing import assert_agree, machine, result_of, seconds_per_call, show_time, use_an_empty_cache
 from workloads import WORKLOADS
 
 import indexfuse as ix
@@ -44,4 +44,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with use_an_empty_cache():
+        main()

@@ -1,7 +1,9 @@
 """How every benchmark checks and times a contender."""
 
+import os
 import platform
 import statistics
+import tempfile
 import time
 
 import llvmlite.binding
@@ -11,6 +13,13 @@ import indexfuse as ix
 
 ROUNDS = 7
 ROUND_SECONDS = 0.05
+
+
+def use_an_empty_cache():
+    """Gives the folder, which lasts as long as the object."""
+    folder = tempfile.TemporaryDirectory()
+    os.environ["INDEXFUSE_CACHE_DIR"] = folder.name
+    return folder
 
 
 def result_of(function, args):

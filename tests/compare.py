@@ -1,17 +1,20 @@
 """The one comparison with NumPy: results, exceptions, aliasing, and every byte in and around the arguments."""
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 import indexfuse as ix
+from indexfuse.ir.operations import ELEMENTARY
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
+INEXACT = [getattr(np, name) for name in (*ELEMENTARY, "logaddexp", "logaddexp2", "float_power")]
 
 PADDING = 64
 MAY_LACK_FLOAT64 = False  # set while a device is held to WebGPU's default features
@@ -24,6 +27,28 @@ def is_excused(error):
 def seq(*shape, dtype=np.float32):
     """1, 2, 3, ... in the given shape."""
     return np.arange(1, 1 + int(np.prod(shape))).astype(dtype).reshape(shape)
+
+
+def awkward(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True] * 5)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        values = [0, 1, 2, 3, 7, 8, 31, 64, 100, limits.max, limits.max - 1, limits.min]
+        return np.array(values + [-1, -2, -7, limits.min + 1] * (dtype.kind == "i"), dtype)
+    values = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 1e-7, 6e-5, 1e-40, 65519, 65520, 1e30, np.inf]
+    with np.errstate(over="ignore"):
+        return np.array([*values, *[-value for value in map(float, values)], np.nan]).astype(dtype)
+
+
+@contextmanager
+def note(subject):
+    """Says which turn of a loop failed."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(str(subject))
+        raise
 
 
 def leaves(value):

@@ -11,6 +11,11 @@ from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.vulkan import device as vulkan_device
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["INDEXFUSE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @cache
 def _held_to(limits):
     return vulkan_device.VulkanDevice(limits)

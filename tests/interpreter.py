@@ -4,7 +4,7 @@ import numpy as np
 
 from indexfuse.ir import build
 from indexfuse.ir.expr import walk
-from indexfuse.ir.graph import Input, Nonzero, Reduce, Scatter, Size, Table
+from indexfuse.ir.graph import Input, Library, Nonzero, Reduce, Scan, Scatter, Size, Table
 from indexfuse.ir.operations import OPERATIONS
 from indexfuse.trace.tracer import trace
 
@@ -33,9 +33,21 @@ class _Interpreter:
         if 0 in sizes:
             return np.zeros(sizes, root.dtype.numpy)
         values = dict(zip(build.axes(shape), np.indices(sizes, sparse=True), strict=True))
-        for expr in walk([root], lambda e: e not in values):
+        return np.broadcast_to(self._value(root, values), sizes)
+
+    def _value(self, root, values):
+        def enter(expr):
+            if expr.op == "fold" and expr not in values:
+                step, _, carried, over = expr.args
+                state = self._value(carried.args[0], values)
+                for turn in range(self._value(over.args[0], values)):
+                    state = self._value(step, values | {over: turn, carried: state})
+                values[expr] = state
+            return expr not in values
+
+        for expr in walk([root], enter):
             values[expr] = np.asarray(self._expr(expr, [values[arg] for arg in expr.args])).astype(expr.dtype.numpy)
-        return np.broadcast_to(values[root], sizes)
+        return values[root]
 
     def _expr(self, expr, args):
         if expr.op in OPERATIONS:
@@ -49,6 +61,7 @@ class _Interpreter:
             "size": lambda: len(self.nodes[expr.value]) if isinstance(expr.value, Nonzero) else self.nodes[expr.value],
             "read": lambda: self.nodes[expr.value][tuple(args)],
             "index": lambda: np.where(args[0] < 0, args[0] + args[1], args[0]),
+            "clamp": lambda: np.clip(args[0], 0, args[1] - 1),
             "require": lambda: args[0],
             "select": lambda: np.where(*args),
             "cast": lambda: args[0],
@@ -61,7 +74,13 @@ class _Interpreter:
         if isinstance(node, Table):
             elements = [self.over((), element) for element in node.elements]
             return np.array(elements, node.dtype.numpy).reshape([size.value for size in node.shape])
+        if isinstance(node, Library):
+            result = np.zeros([self.over((), size) for size in node.shape], node.dtype.numpy)
+            node.function(*map(self.nodes.get, node.arguments), result)
+            return result
         body = self.over(node.domain, node.body)
+        if isinstance(node, Scan):
+            return OPERATIONS[node.op].compute.accumulate(body, node.axis, body.dtype).astype(node.dtype.numpy)
         if isinstance(node, Reduce):
             start = build.identity(node.op, node.dtype).value
             return np.asarray(OPERATIONS[node.op].compute.reduce(body, node.reduced, body.dtype, initial=start))

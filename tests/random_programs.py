@@ -9,12 +9,13 @@ import sys
 import warnings
 
 import numpy as np
-from compare import LAYOUTS, assert_identical, check, clone, laid_out, run
+from compare import INEXACT, LAYOUTS, assert_identical, check, clone, laid_out, run
 
 import indexfuse as ix
 
 DATA_DTYPES = ["f4", "f4", "f4", "f8", "f2", "i8", "i4", "i2", "u1", "i1", "u4", "u8", "?"]
 INDEX_DTYPES = ["i8", "i8", "i4", "i2", "i1", "u1", "u2", "u4", "u8"]
+PAD_MODES = ["constant", "constant", "edge", "wrap", "reflect", "symmetric"]
 MAX_ELEMENTS = 2_000_000
 
 
@@ -155,7 +156,47 @@ class Program:
             f"np.nonzero({a})[{axis}] + 0",
             r.choice([f"np.zeros_like({a})", f"np.full({a}.shape, s)", f"np.arange({a}.size)"]),
         ]
-        return r.choice(r.choice([indexing, indexing, arithmetic, arithmetic, reductions, others]))
+        kinds = [indexing, indexing, arithmetic, arithmetic, reductions, others]
+        return r.choice(r.choice(kinds + self._library_functions(a, b, axis, axes, whole)))
+
+    def _library_functions(self, a, b, axis, axes, whole):
+        """Only uses whose result is exact, or is made so by rounding."""
+        r, other, index, mask = self.random, self._array(), self._array("iu"), self._array("b")
+        small = f"np.where({other} == {other}, {other}, 0).clip(0, 3).astype('i2')"
+        smooth = f"np.{r.choice(INEXACT).__name__}"
+        operands = ", ".join([f"{whole}.astype('f4') + 0.31"] * eval(smooth).nin)
+        joining = [
+            f"np.{r.choice(['stack', 'concatenate'])}([{a}, {r.choice([a + ' * 2', other])}], {axis})",
+            f"np.concatenate([{a}] * 5, {r.choice([axis, None])})",
+            f"np.{r.choice(['split', 'array_split'])}({a}, {r.choice(['2', '[1, k]'])}, {axis})[1]",
+            f"np.repeat({a}, {r.choice(['2', 'k', f'abs({index}) % 3'])}, {r.choice([axis, None])})",
+            f"np.tile({a}, {r.choice(['2', '(2, 1)', 'abs(k)'])})",
+            f"np.roll({a}, {r.choice(['1', 'k', '-7'])}, {r.choice([axis, None])})",
+            f"np.flip({a}, {axes})",
+            f"np.pad({a}, {r.choice(['1', '(0, 2)', 'abs(k)'])}, '{r.choice(PAD_MODES)}')",
+            f"np.diff({a}, {r.choice([1, 2])}, {axis})",
+            r.choice([f"np.squeeze({a}[None], 0)", f"np.expand_dims({a}, {axis})", f"np.moveaxis({a}, 0, {axis})"]),
+        ]
+        statistics = [
+            f"{a}.{r.choice(['argmax', 'argmin'])}({r.choice([axis, None])})",
+            f"{whole}.astype('{r.choice(['f8', 'u1', 'i8'])}').cumsum({r.choice([axis, None])})",
+            f"np.count_nonzero({a}, {axes})",
+            f"{whole}.prod({axes})",
+            f"np.floor({whole}.{r.choice(['var', 'std'])}({axes}) + 0.12345)",
+            f"np.linalg.norm({whole}, axis={axis})",
+            f"np.bincount({whole}.ravel(), {r.choice(['None', whole + '.ravel()'])}, abs(k))",
+            f"np.searchsorted({whole}.ravel().cumsum(), {b}, '{r.choice(['left', 'right'])}')",
+            f"np.take({a}, {index}.clip(0, 99), {axis}, mode='{r.choice(['wrap', 'clip'])}')",
+            r.choice([f"np.compress({mask}, {a}, {axis})", f"np.flatnonzero({a})", f"{a}[np.ix_({index}, {mask})]"]),
+        ]
+        arithmetic = [
+            f"np.floor({smooth}({operands}) + 0.12345)",
+            f"np.{r.choice(['sign', 'signbit', 'square', 'round', 'bitwise_count', 'isnan', 'trunc'])}({a})",
+            f"np.{r.choice(['fmod', 'heaviside', 'divmod', 'logical_xor'])}({a}, {b})[0]",
+            r.choice([f"{whole} @ {small}", f"np.dot({whole}, {small})", f"np.cross({whole}, {small})"]),
+            f"np.einsum('{r.choice(['...i,...i', 'i...,j->j...', 'ij,jk', 'ii,i->i'])}', {whole}, {small})",
+        ]
+        return [joining, statistics, arithmetic]
 
     def _write(self):
         r, a, b = self.random, self._array(), self._operand()
@@ -174,6 +215,8 @@ class Program:
                 f"{a}[{key}] {r.choice('+-*')}= {value}",
                 f"{a}[{key}] = ({a}[{self._key(a)}]).copy()" if r.random() < 0.5 else f"{a}[{key}] = {a}[{key}] * 2",
                 f"{a} {r.choice('+-*')}= {value}",
+                f"np.put_along_axis({a}, first({self._array('iu')}), {value}, {self._axis(a)})",
+                f"np.add({a}, {b}, out={a}, where=first({self._array('b')}))",
                 *[f"np.{method}.at({a}, np.s_[{key}], spread({update}, {a}, np.s_[{key}]))"] * 2,
             ]
         )

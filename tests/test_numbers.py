@@ -5,24 +5,12 @@ import math
 
 import numpy as np
 import pytest
-from compare import BFLOAT16, DTYPES, FLOATS, assert_identical, check, seq
+from compare import BFLOAT16, DTYPES, FLOATS, INEXACT, assert_identical, awkward, check, note, seq
 
 import indexfuse as ix
 from indexfuse.trace.scalars import UFUNCS
 
 pytestmark = pytest.mark.usefixtures("device")
-
-
-def awkward(dtype):
-    if dtype.kind == "b":
-        return np.array([False, True] * 5)
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        values = [0, 1, 2, 3, 7, 8, 31, 64, 100, limits.max, limits.max - 1, limits.min]
-        return np.array(values + [-1, -2, -7, limits.min + 1] * (dtype.kind == "i"), dtype)
-    values = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 1e-7, 6e-5, 1e-40, 65519, 65520, 1e30, np.inf]
-    with np.errstate(over="ignore"):
-        return np.array([*values, *[-value for value in map(float, values)], np.nan]).astype(dtype)
 
 
 def _supports(ufunc, *dtypes):
@@ -39,14 +27,21 @@ def test_ufuncs(device, dtype):
     if device != "cpu" and dtype in (BFLOAT16, np.float32):
         values = values[~((values != 0) & (np.abs(values) < 1e-38))]  # Vulkan may flush subnormals to zero
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))
-    for ufunc in UFUNCS:
+    for ufunc in [ufunc for ufunc in UFUNCS if ufunc not in INEXACT]:
         operands = (a, np.abs(b // 2) if ufunc is np.power and dtype.kind == "i" else b)[: ufunc.nin]
-        # NumPy's own loops disagree on the sign of a zero that ties, and ml_dtypes has its own floor division.
-        tidy = 0 if ufunc in (np.minimum, np.maximum) and dtype in FLOATS else None
-        if dtype == BFLOAT16 and ufunc in (np.floor_divide, np.remainder):
+        if ufunc is np.ldexp:
+            operands = (a, np.resize(np.array([0, 1, -1, 20, -140, 200, -1070, 2**31 - 1], "i4"), a.shape))
+        # NumPy's own loops disagree on the sign of a zero that ties, and ml_dtypes has some rules of its own.
+        tidy = 0 if ufunc in (np.minimum, np.maximum, np.fmin, np.fmax, np.sign) and dtype in FLOATS else None
+        if dtype == BFLOAT16 and ufunc in (np.floor_divide, np.remainder, np.divmod, np.nextafter, np.spacing):
             continue
-        ulps = (4 if device == "cpu" or dtype.itemsize == 2 else 512) * (ufunc is np.power)
-        check(lambda f, t, *xs: f(*xs) if t is None else f(*xs) + t, ufunc, tidy, *operands, ulps=ulps)
+        if device != "cpu" and ufunc in (np.nextafter, np.spacing, np.ldexp) and dtype.name in ("float32", "bfloat16"):
+            operands = [x[(np.abs(a) > 1e-9) & (np.abs(operands[-1]) != 140)] for x in operands]  # no subnormal results
+        if ufunc is np.reciprocal and dtype.kind in "biu":
+            operands = [a[a != 0]]  # NumPy casts an infinity
+        ulps = (4 if device == "cpu" or dtype.itemsize == 2 else 32) * (ufunc is np.power)
+        with note(ufunc):
+            check(lambda f, t, *xs: f(*xs) if t is None else f(*xs) + t, ufunc, tidy, *operands, ulps=ulps)
 
 
 @pytest.mark.parametrize("source", DTYPES, ids=str)

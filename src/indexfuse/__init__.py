@@ -9,12 +9,15 @@ from indexfuse._errors import DeviceError, TraceError
 from indexfuse._failures import synchronize
 from indexfuse._jit import jit
 from indexfuse._operations import add, div, embedding, index_select, mul, sub
+from indexfuse.trace.specs import Dim, Spec
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Array",
     "DeviceError",
+    "Dim",
+    "Spec",
     "TraceError",
     "add",
     "asarray",

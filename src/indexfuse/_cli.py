@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import indexfuse
 from indexfuse._demo import demo
-from indexfuse.backends.cpu import target
+from indexfuse.backends.cpu import cache, target
 from indexfuse.backends.vulkan import device as vulkan
 
 
@@ -15,6 +15,7 @@ def info() -> None:
     print(
         f"cpu: {host.cpu} ({host.triple}), {host.vector_bytes * 8}-bit vectors, {indexfuse.get_num_threads()} threads"
     )
+    print(f"cache: {cache.folder()}, {len(cache.entries())} entries")
     try:
         found, limits = vulkan.adapter().info, vulkan.default_device().limits
         kind = "a software driver" if found["adapter_type"] == "CPU" else found["adapter_type"]
@@ -23,9 +24,17 @@ def info() -> None:
         print(f"vulkan: not available. {error}")
 
 
+def clear_cache() -> None:
+    print(f"Removed {cache.clear()} entries from {cache.folder()}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="indexfuse", description="Fused kernels for NumPy indexing and broadcasting.")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("demo", help="check a few workloads against NumPy, and time both").set_defaults(run=demo)
     commands.add_parser("info", help="show versions and devices").set_defaults(run=info)
+    actions = commands.add_parser("cache", help="manage compiled code on disk").add_subparsers(
+        required=True, metavar="action"
+    )
+    actions.add_parser("clear", help="remove it all").set_defaults(run=clear_cache)
     parser.parse_args().run()

@@ -5,8 +5,10 @@ from contextlib import suppress
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.cpu import _native
-from indexfuse.backends.gpu.device import Device
+from indexfuse.backends.gpu.device import Device, Limits
+from indexfuse.backends.gpu.rehearsal import Rehearsal
 from indexfuse.backends.vulkan import device as vulkan
+from indexfuse.backends.vulkan.wgsl import print_shader
 from indexfuse.ir.signature import Signature
 
 
@@ -28,6 +30,12 @@ def gpu(device: str) -> Device:
     if device == "cuda":
         raise DeviceError("This version of indexfuse has no CUDA back end. Use device='vulkan'.")
     return vulkan.default_device()
+
+
+def rehearsal_for(device: str, signature: Signature) -> Rehearsal:
+    """With no array on the device, it assumes the limits that every device meets."""
+    is_needed = device != "vulkan" or any(argument.device != "cpu" for argument in signature.arguments)
+    return Rehearsal(gpu(device).limits if is_needed else Limits(), lambda *args: print_shader(*args).text)
 
 
 def device_for(signature: Signature, requested: str | None) -> str:

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from indexfuse import _pipeline
-from indexfuse._devices import gpu
+from indexfuse._devices import rehearsal_for
 from indexfuse.backends.cpu import target
 from indexfuse.backends.cpu.entry import emit
 from indexfuse.backends.cpu.nest import Nest
-from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.gpu.program import Options, Program
-from indexfuse.backends.gpu.rehearsal import Rehearsal
-from indexfuse.backends.vulkan.wgsl import print_shader
 from indexfuse.ir import build
 from indexfuse.ir.expr import Expr, extent, find
 from indexfuse.ir.graph import Nonzero
@@ -23,6 +20,7 @@ from indexfuse.ir.kernel import Buffer
 from indexfuse.ir.plan import Allocate, Free, Launch, Plan
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.ir.printing import Printer
+from indexfuse.ir.signature import Make
 from indexfuse.trace.tracer import Trace
 
 
@@ -64,8 +62,13 @@ def explain(traced: Trace, device: str) -> Explanation:
         elif step in notes:
             steps += [f"kernel {next(numbers)}{notes[step]}", *_indented(printer.step(step))]
     temporaries = [f"{printer.array(buffer)}, {sizes.bytes(buffer):,} bytes" for buffer in plan.temporaries()]
+    views = [
+        f"result view: {o.value}[{printer.expr(*traced.graph.numbers[o.first_number + 2 :][: o.rank])}]"
+        for o in traced.signature.outputs
+        if o.make is Make.VIEW
+    ]
     lines = [
-        *("Graph", *_indented(printer.graph(traced.graph))),
+        *("Graph", *_indented(printer.graph(traced.graph) + views)),
         *("Plan", *_indented(steps), *shaders),
         *(f"Temporaries: {peak:,} bytes", *_indented(temporaries)),
     ]
@@ -73,9 +76,7 @@ def explain(traced: Trace, device: str) -> Explanation:
 
 
 def _rehearse(traced: Trace, plan: Plan, device: str, sizes: "_Sizes") -> tuple[list[tuple[str, int]], int]:
-    """With no array on the device, it assumes the limits that every device meets."""
-    is_needed = device != "vulkan" or any(argument.device != "cpu" for argument in traced.signature.arguments)
-    rehearsal = Rehearsal(gpu(device).limits if is_needed else Limits(), lambda *args: print_shader(*args).text)
+    rehearsal = rehearsal_for(device, traced.signature)
     known = {param: v.ctypes.data if isinstance(v, np.ndarray) else v for param, v in traced.examples.items()}
     peak = rehearsal.play(Program(plan, traced.signature, Options()), known, traced.arrays, sizes.value)
     return rehearsal.dispatches, peak

@@ -15,9 +15,12 @@ from indexfuse._devices import check_name, device_for, gpu
 from indexfuse._errors import TraceError
 from indexfuse._explain import Explanation, explain
 from indexfuse._failures import Checks, deferred
+from indexfuse._recompiling import RecompileWatch
 from indexfuse.backends.cpu import _native
 from indexfuse.ir.signature import host_array
 from indexfuse.trace.functions import Inlined
+from indexfuse.trace.location import describe_line
+from indexfuse.trace.specs import holds_spec, with_open_numbers
 from indexfuse.trace.tracer import Trace, trace
 
 P = ParamSpec("P")
@@ -54,6 +57,9 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         super().__init__(function)
         functools.update_wrapper(self, function, updated=())
         self._device, self._errors = device, errors
+        code = getattr(function, "__code__", None)
+        definition = describe_line(code, code.co_firstlineno) if code else ""
+        self._watch = RecompileWatch(getattr(function, "__name__", "A function"), definition)
         self._short_axes: dict[Hashable, set[Hashable]] = defaultdict(set)
 
     if TYPE_CHECKING:
@@ -68,7 +74,9 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         return CacheInfo(len(self._variants), self._hits)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """What a call with these arguments would do. Nothing is run or written."""
+        """What a call with these arguments, or with `ix.Spec`s for them, would do. Nothing is run or written."""
+        if holds_spec((args, kwargs)):
+            args, kwargs = with_open_numbers((args, kwargs))
         with _compiling:
             traced = self._trace(args, kwargs)
             if traced.error:
@@ -76,13 +84,16 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
             return explain(traced, device_for(traced.signature, self._device))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        return trace(self._function, args, kwargs, len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED)
+        specialise = len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED
+        return trace(self._function, args, kwargs, specialise, on_host=self._device in (None, "cpu"))
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: int, misses: int) -> None:
         with _compiling:
             if len(self._variants) > tried:
                 return  # another thread has just compiled one, perhaps the one that is needed
             self._refuse_to_grow(misses)
+            if holds_spec((args, kwargs)):
+                raise TypeError("An ix.Spec holds no data. Pass it to explain or ix.export, and call with arrays.")
             traced = self._trace(args, kwargs)
             device = device_for(traced.signature, self._device)
             checks = Checks(traced.graph, traced.signature, traced.sites, device)
@@ -94,6 +105,8 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
             defer = functools.partial(deferred.add, gpu(device), checks) if defers else None
             self._add(_pipeline.compile_call(traced.graph, traced.signature, device, defer, checks), args)
             self._short_axes[_types_of(args)].add(traced.short_axes)
+            if self._max_variants:
+                self._watch.note(traced)
 
     def _refuse_to_grow(self, misses: int) -> None:
         name = getattr(self, "__name__", "the function")

@@ -32,7 +32,7 @@ def _variant(planned: Plan, signature: Signature, device: str, options: Options,
     program = Program(planned, signature, options)
     words = (0, 0, len(signature.params))
     return _native.Variant(
-        signature.lookups, (), words, program.applies, partial(program.run, gpu(device)), owner, None
+        signature.lookups, (), words, program.applies, partial(program.run, gpu(device)), owner, (), None
     )
 
 

@@ -1,7 +1,7 @@
 """Constructors of Exprs. This is the one simplifier: every Expr is built, and rebuilt, through here."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce as fold
 from typing import Any
 
 from indexfuse.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INDEX, INT64, DType
@@ -68,11 +68,11 @@ def not_equal(a: Operand, b: Operand) -> Expr:
 
 
 def all_of(*conditions: Expr) -> Expr:
-    return fold(_binary("bitwise_and"), conditions, TRUE)
+    return functools.reduce(_binary("bitwise_and"), conditions, TRUE)
 
 
 def any_of(*conditions: Expr) -> Expr:
-    return fold(_binary("bitwise_or"), conditions, FALSE)
+    return functools.reduce(_binary("bitwise_or"), conditions, FALSE)
 
 
 def between(value: Expr, low: Operand, high: Operand) -> Expr:
@@ -236,6 +236,20 @@ def reduce(op: str, body: Expr, over: Iterable[Expr], where: Expr = TRUE) -> Exp
         return intern("reduce", body.dtype, (body, where, *variables), op)
     start = identity(op, body.dtype)
     return select(where, apply(op, start, body), start)
+
+
+def loop(label: str, size: Expr) -> Expr:
+    """A variable, even over one element."""
+    return intern("var", INDEX, (size,), label)
+
+
+def carried(start: Expr, over: Expr, *varies_with: Expr) -> Expr:
+    return intern("carried", start.dtype, (start, over, *varies_with))
+
+
+def fold(start: Expr, over: Expr, step: Callable[[Expr], Expr], where: Expr = TRUE, varies_with: Exprs = ()) -> Expr:
+    value = carried(start, over, *varies_with)
+    return intern("fold", start.dtype, (step(value), where, value, over))
 
 
 def ravel(coords: Exprs, shape: Exprs) -> Expr:

@@ -12,6 +12,8 @@ Besides the arithmetic of `ir.operations`, an Expr is one of:
     clamp    as `index`, for a value that was already checked: gives some valid coordinate instead of failing
     require  fails at the Site `value` unless args[0]; args[1:] go into the message
     reduce   args[0] combined by the operation `value`, where args[1] holds, over the variables args[2:]
+    carried  a value that a serial loop hands on; `args` are its first value, that loop, and what else it varies with
+    fold     the carried value args[2], after args[0] replaced it at each point of the loop args[3] where args[1] holds
 """
 
 import struct
@@ -83,7 +85,7 @@ def intern(op: str, dtype: DType, args: Exprs = (), value: Any = None) -> Expr:
             variables = variables | arg.variables
     if op == "var":
         variables = variables | {expr}
-    elif op in ("reduce", "fold"):  # the second is a GPU's form of the first
+    elif op in ("reduce", "fold"):
         variables = variables.difference(args[2:])
     expr.variables = variables
     _interned[key] = expr

@@ -6,7 +6,7 @@ A node's Exprs name its coordinates by `axes(node.domain)`, and other nodes by `
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from indexfuse.ir.build import rewriter
 from indexfuse.ir.dtypes import INDEX, DType
@@ -81,6 +81,26 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Blank(Map):
+    """The base of Scatters that between them write every element, so it is never computed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Library(Node):
+    """What `function(*arguments, result)` leaves in the result: work that the arrays' own library does best."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Node, ...]
+
+    def exprs(self) -> Exprs:
+        return tuple(node.read(node.shape) for node in self.arguments)  # they stand for all the elements
+
+    def rewritten(self, rewrite: Rewrite, nodes: dict[Node, Node]) -> Self:
+        return replace(super().rewritten(rewrite, nodes), arguments=tuple(nodes[node] for node in self.arguments))
+
+
+@dataclass(frozen=True, eq=False)
 class Iteration(Node):
     """A node that evaluates `body` over a shape that is not its own."""
 
@@ -105,6 +125,14 @@ class Reduce(Iteration):
 
     op: str
     reduced: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Iteration):
+    """`body` combined by `op` with all before it along `axis`. The domain is the shape."""
+
+    op: str
+    axis: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +233,7 @@ class Graph:
         """The arguments whose elements reach a result or are written, other than as an index or a mask."""
         reached = {*(result.node for result in self.results), *chain(*self.writes)}
         for node in reversed(self.nodes):
-            if node in reached and isinstance(node, Map | Reduce | Scatter):
+            if node in reached and isinstance(node, Map | Reduce | Scan | Scatter):
                 reached.update([node.base] if isinstance(node, Scatter) else [])
                 # The operands of a read are coordinates, so the walk stops at each.
                 reached.update(arg.value for arg in _outside_reads(node.body) if arg.op == "read")

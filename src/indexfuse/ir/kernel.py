@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from indexfuse.ir.build import TRUE, add, apply, ceil_quot, const, convert, loops_of, minimum, multiply, subtract
+from indexfuse.ir.build import TRUE, add, apply, ceil_quot, const, convert, loop, loops_of, minimum, multiply, subtract
 from indexfuse.ir.dtypes import DType
 from indexfuse.ir.expr import Expr, Exprs, find, intern
 from indexfuse.ir.polynomial import add_all
@@ -65,6 +65,7 @@ class Kernel:
     where: Expr = TRUE
     ordered: frozenset[Expr] = frozenset()
     counter: Counter | None = None
+    scan: Expr | None = None  # a loop along which `op` combines with the element before, not with the old one
 
     def exprs(self) -> Exprs:
         """All that it evaluates. The target's coordinates are among them; the target is not."""
@@ -88,6 +89,7 @@ class Kernel:
             value=rewrite(self.value),
             target=self.target and rewrite(self.target),
             where=rewrite(self.where),
+            scan=self.scan and rewrite(self.scan),
             ordered=frozenset(loops_of(map(rewrite, self.ordered))),
             counter=counter and Counter(*map(rewrite, vars(counter).values())),
         )
@@ -95,7 +97,7 @@ class Kernel:
 
 def blocked(label: str, size: Expr, block: Expr) -> tuple[Expr, Expr, Expr]:
     """`size` cut into blocks: a variable over the blocks, one within a block, and the position that they name."""
-    outer = intern("var", size.dtype, (ceil_quot(size, block),), f"{label}_block")
+    outer = loop(f"{label}_block", ceil_quot(size, block))
     start = multiply(outer, block)
-    inner = intern("var", size.dtype, (minimum(subtract(size, start), block),), label)
+    inner = loop(label, minimum(subtract(size, start), block))
     return outer, inner, add(start, inner)

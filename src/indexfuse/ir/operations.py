@@ -26,6 +26,11 @@ def _truncated_divide(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+ELEMENTARY = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot", "sin", "cos", "tan", "sinh", "cosh"),
+    *("tanh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+)
+
 OPERATIONS = {
     "add": Operation(np.add, "+"),
     "subtract": Operation(np.subtract, "-"),
@@ -53,10 +58,12 @@ OPERATIONS = {
     # An integer divisor is neither 0 nor -1.
     "truncated_divide": Operation(_truncated_divide, cost=8),
     "fmod": Operation(np.fmod, cost=16),
+    "gcd": Operation(np.gcd, cost=32),  # of unsigned integers
     # For coordinates: neither operand is negative, and dividing by 0 gives any value.
     "quot": Operation(lambda a, b: a // np.maximum(b, 1), "//", cost=4),
     "rem": Operation(lambda a, b: a % np.maximum(b, 1), "%", cost=4),
-    "power": Operation(np.power, cost=16, exact=False),
+    "multiply_add": Operation(lambda a, b, c: a * b + c, exact=False),  # rounded once or twice
+    **{op: Operation(getattr(np, op), cost=16, exact=False) for op in ("power", *ELEMENTARY)},
 }
 
 

@@ -1,6 +1,8 @@
 """The Plan: the steps of one call, in order, for any device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from indexfuse.ir.build import TRUE
 from indexfuse.ir.expr import Expr, Exprs, find
@@ -32,6 +34,16 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Call:
+    """`function(*operands, result)`, on arrays of the arguments' own library."""
+
+    name: str
+    function: Callable[..., Any]
+    operands: tuple[Buffer, ...]
+    result: Buffer
+
+
+@dataclass(frozen=True)
 class PrefixSum:
     """Replaces a list of counts by the sum of those before each. The last count is never read."""
 
@@ -51,7 +63,7 @@ class Commit:
     """Before this step no argument is written. After it nothing can fail."""
 
 
-Step = Allocate | Free | Fill | Launch | PrefixSum | ReadSize | Commit
+Step = Allocate | Free | Fill | Launch | Call | PrefixSum | ReadSize | Commit
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ def exprs_of(step: Step) -> Exprs:
     """Every Expr in a step, with a load for each buffer that it reads or writes."""
     if isinstance(step, Launch):
         return (step.only_if, *step.kernel.exprs(), *filter(None, [step.kernel.target]))
+    if isinstance(step, Call):
+        return tuple(buffer.load(buffer.shape) for buffer in (*step.operands, step.result))
     if isinstance(step, ReadSize):
         return (step.source,)
     if isinstance(step, Fill | PrefixSum):
@@ -88,7 +102,7 @@ def verify(plan: Plan) -> None:
     for step in plan.steps:
         exprs = exprs_of(step)
         target = step.kernel.target if isinstance(step, Launch) else None
-        can_fail = isinstance(step, Allocate | ReadSize) or find(exprs, "index", "require")
+        can_fail = isinstance(step, Allocate | Call | ReadSize) or find(exprs, "index", "require")
         faults = {
             "can fail after the commit point": committed and can_fail,
             "writes an argument before the commit point": not committed and target and target.value.is_argument,

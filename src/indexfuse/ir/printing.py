@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from indexfuse.ir.build import TRUE, axes
 from indexfuse.ir.dtypes import INDEX
 from indexfuse.ir.expr import Expr, Exprs, extent, walk
-from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter, Size, Table
+from indexfuse.ir.graph import Graph, Input, Library, Map, Node, Nonzero, Reduce, Scan, Scatter, Size, Table
 from indexfuse.ir.kernel import Buffer, Kernel
 from indexfuse.ir.operations import OPERATIONS
-from indexfuse.ir.plan import Allocate, Commit, Fill, Free, Launch, PrefixSum, ReadSize, Step
+from indexfuse.ir.plan import Allocate, Call, Commit, Fill, Free, Launch, PrefixSum, ReadSize, Step
 
 _LONG = 60  # characters; a longer subexpression that is used twice, or one three times as long, gets a name
 _SHOWN_ELEMENTS = 8
@@ -76,6 +76,10 @@ class Printer:
         if isinstance(node, Table):
             more = ", ..." * (len(node.elements) > _SHOWN_ELEMENTS)
             return f"{self.array(node)} = [{self.expr(*node.elements[:_SHOWN_ELEMENTS])}{more}]"
+        if isinstance(node, Library):
+            return f"{self.array(node)} = {node.name}({', '.join(map(self.name, node.arguments))})"
+        if isinstance(node, Scan):
+            return f"{self.array(node)} = {node.op}.accumulate({self.expr(node.body)}, axis={node.axis})"
         if isinstance(node, Nonzero):
             return f"{self.name(node)} = nonzero({self.expr(node.body)} {self._over(axes(node.over))})"
         if isinstance(node, Reduce):
@@ -88,19 +92,22 @@ class Printer:
     def graph(self, graph: Graph) -> list[str]:
         lines = list(map(self.node, graph.nodes))
         lines += [f"{self.name(argument)} becomes {self.name(value)}" for argument, value in graph.writes]
-        return lines + [f"result {self.name(result.node)}" for result in graph.results]
+        return lines + [f"result {self.array(result.node)}" for result in graph.results]
 
     def kernel(self, kernel: Kernel) -> list[str]:
         definitions, (where, value, *target) = self.exprs([kernel.where, kernel.value, *filter(None, [kernel.target])])
         header = " ".join(self._over((loop,)) + " in order" * (loop in kernel.ordered) for loop in kernel.loops)
         if kernel.where is not TRUE:
             header += f" if {where}" + (f", counting {self.expr(kernel.counter.variable)}" if kernel.counter else "")
+        header += f", accumulating along {self.expr(kernel.scan)}" if kernel.scan else ""
         body = [*definitions, f"{target[0]} {kernel.op or ''}= {value}" if target else value]
         return [f"{header.strip()}:", *[f"  {line}" for line in body]] if header else body
 
     def step(self, step: Step) -> list[str]:
         if isinstance(step, Launch):
             return self.kernel(step.kernel)
+        if isinstance(step, Call):
+            return [f"call {step.name}({', '.join(map(self.name, step.operands))}) into {self.name(step.result)}"]
         if isinstance(step, Allocate):
             return [f"allocate {self.array(step.buffer)}"]
         if isinstance(step, ReadSize):

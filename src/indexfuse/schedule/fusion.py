@@ -9,19 +9,21 @@ the three reads of `y` are one use, so `y` is fused although it is costly and ha
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import count
 
 from indexfuse.ir import build
 from indexfuse.ir.build import FALSE, ONE, TRUE, ZERO, axes, loops_of
-from indexfuse.ir.expr import Expr, Exprs, extent, find, walk
-from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter, Size, Table
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
+from indexfuse.ir.graph import Graph, Input, Library, Map, Node, Nonzero, Reduce, Scan, Scatter, Size, Table
 from indexfuse.ir.kernel import Kernel
 from indexfuse.ir.polynomial import multiply_all
-from indexfuse.schedule.lineage import CHEAP, Lineage
+from indexfuse.schedule.lineage import CHEAP, Lineage, affordable
 from indexfuse.schedule.tuning import Tuning
+
+_MAX_RECOMPUTED = 4
 
 
 class Role(Enum):
@@ -108,6 +110,7 @@ class _Fusion:
         self._uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
         self._labels = count()
         kept = {result.node for result in graph.results}.union(*lineage.chains.values())
+        kept.update(argument for node in graph.nodes if isinstance(node, Library) for argument in node.arguments)
         checks = set(graph.checks)
         for node in reversed(graph.nodes):
             if isinstance(node, Map) and node in checks:
@@ -137,7 +140,14 @@ class _Fusion:
             return False
         if isinstance(node, Reduce) and (0 in node.reduced or not self._tuning.long_threads):
             return not uses  # the outermost axis may be the only long one, so it is cut up among threads
-        if self._lineage.cost[node] <= CHEAP or (isinstance(node, Map) and node.body.op == "index"):
+        cost = self._lineage.cost[node]
+        if cost <= CHEAP or (isinstance(node, Map) and node.body.op == "index"):
+            return True
+        if (
+            cost <= affordable(node)
+            and len(uses) <= _MAX_RECOMPUTED
+            and not any(use.repeats_elements() for use in uses)
+        ):
             return True
         # A stand-in check rarely runs, so it does not justify a temporary unless it would grow large.
         regular = [use for use in uses if not use.job.covers]
@@ -167,6 +177,15 @@ class _Fusion:
             writes = Kernel(loops_of(domain), node.body, node.read(node.coords), node.op, ordered=ordered)
             self._start(Job(node, Role.COMPUTE, writes))
             self._start(Job(node, Role.START, Kernel(loops_of(point), node.base.read(point), node.read(point))))
+        elif isinstance(node, Library):
+            self._start(
+                Job(node, Role.COMPUTE, Kernel((), intern("call", node.dtype, node.exprs()), node.read(node.shape)))
+            )
+        elif isinstance(node, Scan):
+            along = loops_of(point[node.axis : node.axis + 1])
+            running = Kernel(loops_of(point), node.body, node.read(point), node.op, ordered=frozenset(along))
+            plain = replace(running, op=None, value=build.convert(node.body, node.dtype))
+            self._start(Job(node, Role.COMPUTE, replace(running, scan=along[0]) if along else plain))
         else:
             assert isinstance(node, Map | Reduce | Size)
             value = node.body if isinstance(node, Size) else self._value(node, point)
@@ -205,7 +224,13 @@ class _Fusion:
 
     def _can_select(self, job: Job, read: Expr) -> bool:
         [position] = read.args
-        if job.selection or job.role is Role.COUNT or position.op != "var" or extent(position) is not read.value.size:
+        if (
+            job.selection
+            or job.kernel.scan
+            or job.role is Role.COUNT
+            or position.op != "var"
+            or extent(position) is not read.value.size
+        ):
             return False
         if job.kernel.value.op == "reduce" and job.kernel.value.args[2] is position:
             # Unlike a loop, a reduction cannot count as it goes.

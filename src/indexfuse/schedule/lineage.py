@@ -1,11 +1,17 @@
 """What the scheduler needs to know about each node before it decides anything."""
 
-from indexfuse.ir.build import axes
+from indexfuse.ir.build import axes, loops_of
 from indexfuse.ir.expr import Expr, find, walk
 from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter
 from indexfuse.ir.operations import OPERATIONS
 
 CHEAP = 16  # the most work for one element that is repeated to save a temporary
+_COSTLY = 100
+
+
+def affordable(node: Node) -> int:
+    """The most work for one element that a few kernels may each repeat. More axes make a temporary dearer."""
+    return 3 * CHEAP if len(loops_of(axes(node.shape))) > 1 else CHEAP
 
 
 class Lineage:
@@ -27,16 +33,19 @@ class Lineage:
     def _cost(self, node: Node) -> int:
         """The work for one element if it is fused into a reader."""
         if isinstance(node, Map):
-            return min(sum(self._own_cost(expr, node) for expr in walk([node.body])), CHEAP + 1)
-        return CHEAP + 1 if isinstance(node, Reduce | Nonzero) else 1
+            return min(sum(self._own_cost(expr, node) for expr in walk([node.body])), _COSTLY)
+        return _COSTLY if isinstance(node, Reduce | Nonzero) else 1
 
     def _own_cost(self, expr: Expr, node: Node) -> int:
         if expr.op == "read":
             cost = self.cost[expr.value]
             # A costly operand that is read out of step gets a buffer of its own.
-            return (
-                cost if cost <= CHEAP or (expr.args == axes(node.shape) and isinstance(expr.value, Map | Reduce)) else 1
+            in_step = expr.args == axes(node.shape) or any(
+                isinstance(read.value, Nonzero) for read in find(expr.args, "read")
             )
+            return cost if cost <= CHEAP or (in_step and isinstance(expr.value, Map | Reduce)) else 1
+        if expr.op == "fold":
+            return _COSTLY
         return OPERATIONS[expr.op].cost if expr.op in OPERATIONS and expr.variables else 0
 
     def is_overwritten_before(self, node: Node, reader: Node) -> bool:

@@ -6,15 +6,15 @@ from indexfuse.ir import build
 from indexfuse.ir.build import axes, loops_of
 from indexfuse.ir.dtypes import INDEX, DType
 from indexfuse.ir.expr import Expr, Exprs, find
-from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter, Size, Sized, Table
+from indexfuse.ir.graph import Blank, Graph, Input, Library, Map, Node, Nonzero, Reduce, Scatter, Size, Sized, Table
 from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
-from indexfuse.ir.plan import Commit, Fill, Launch, Plan, PrefixSum, ReadSize, Step
+from indexfuse.ir.plan import Call, Commit, Fill, Launch, Plan, PrefixSum, ReadSize, Step
 from indexfuse.ir.polynomial import multiply_all, split_by
 from indexfuse.schedule import masks
 from indexfuse.schedule.fusion import Job, Role, fuse
 from indexfuse.schedule.lifetimes import with_allocations
 from indexfuse.schedule.lineage import Lineage
-from indexfuse.schedule.splitting import split_reduction, stage_operands
+from indexfuse.schedule.splitting import split_at_branches, split_reduction, stage_operands
 from indexfuse.schedule.tuning import Tuning
 
 
@@ -44,7 +44,7 @@ class _Planner:
         needed.update((job.node, job.role) for job in jobs if job.does_checks)
         jobs = self._closure(jobs, needed | set(map(_size_job, sizes)))
         # Whatever can fail, or gives a size to allocate, comes before the commit point even if it follows a write.
-        early = set(self._closure(jobs, {_size_job(job.node) for job in jobs if isinstance(job.node, Sized)}))
+        early = set(self._closure(jobs, {_size_job(job.node) for job in jobs if isinstance(job.node, Sized | Library)}))
         self._late = [job for job in jobs if job.node in lineage.late and job not in early]
         self._early = [job for job in jobs if job.node not in lineage.late or job in early]
         self._place = {job: place for place, job in enumerate(self._early + self._late)}
@@ -95,14 +95,16 @@ class _Planner:
         results = tuple(self._buffers[node] for node in self._results)
         return Plan(self._graph.guards, with_allocations(self._steps, results), results, self._graph.numbers)
 
-    def _is_dead_after(self, node: Node, job: Job) -> bool:
-        return node not in self._results and self._last_read.get(node, -1) <= self._place[job]
+    def _is_dead_after(self, node: Node, place: int) -> bool:
+        return node not in self._results and self._last_read.get(node, -1) <= place
 
     def _write_in_place(self, argument: Input) -> bool:
         """Gives the argument's memory to its later values, unless an earlier one is still needed."""
         chain = self._lineage.chains[argument]
         jobs = [job for job in self._late if job.node in chain and job.role is Role.COMPUTE]
-        if len(jobs) < len(chain) or not all(map(self._is_dead_after, (argument, *chain), jobs)):
+        if len(jobs) < len(chain) or not all(
+            map(self._is_dead_after, (argument, *chain), map(self._place.__getitem__, jobs))
+        ):
             return False
         self._buffers.update(dict.fromkeys(chain, argument.buffer))
         return True
@@ -136,6 +138,10 @@ class _Planner:
         node, fused = job.node, self._kernels[job]
         if job.role is Role.START and self._takes_over_base(job):
             return
+        if isinstance(node, Library):
+            operands = tuple(self._buffers[argument] for argument in node.arguments)
+            self._steps.append(Call(node.name, node.function, operands, self._buffer_for(node, fused)))
+            return
         to_memory = build.rewriter(lambda expr: self._to_memory(expr, can_fail))
         kernel = replace(fused, target=None).rewritten(to_memory)
         if fused.target:
@@ -153,6 +159,8 @@ class _Planner:
             return
         splits = isinstance(node, Reduce) and 0 in node.reduced and self._tuning.long_threads
         kernels = (split_reduction if splits else stage_operands)(kernel, self._new_buffer)
+        if self._tuning.long_threads:
+            kernels = [piece for part in kernels for piece in split_at_branches(part)]
         self._steps += [Launch(part, job.only_if) for part in kernels]
         if isinstance(node, Size):
             self._steps.append(ReadSize(node.size, self._buffers[node].load(())))
@@ -162,9 +170,11 @@ class _Planner:
         assert isinstance(node, Scatter)
         if node in self._buffers:
             return True  # it is written in place
+        if isinstance(node.base, Blank):
+            return True
         base = self._buffers.get(node.base)
-        writes = next(job for job in self._place if job.node is node and job.role is Role.COMPUTE)
-        if base is None or base.is_argument or not self._is_dead_after(node.base, writes):
+        # The writes come right after their start.
+        if base is None or base.is_argument or not self._is_dead_after(node.base, self._place[start] + 1):
             return False
         result = self._results.get(node)
         if result and result.c_order and base.strides != dense_strides(base.shape, base.dtype.itemsize):

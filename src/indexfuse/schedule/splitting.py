@@ -1,4 +1,4 @@
-"""Kernels that become two, with a temporary between them."""
+"""Kernels that become several."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,3 +70,32 @@ def stage_operands(kernel: Kernel, new_buffer: NewBuffer) -> list[Kernel]:
         coords.append(build.clamp(staged(coord, where), size) if is_unsafe(coord) else coord)
     value = staged(kernel.value, where)
     return [*stages, replace(kernel, value=value, target=target.value.load(tuple(coords)), where=where)]
+
+
+def split_at_branches(kernel: Kernel, depth: int = 3) -> list[Kernel]:
+    """A loop that chooses by `i < b`, as `concatenate` and `roll` do, becomes one loop for each side."""
+    for choice in find(kernel.exprs(), "select") if depth and kernel.target and not kernel.counter else ():
+        condition = choice.args[0]
+        if condition.op != "less" or condition.args[0] not in set(kernel.loops) - kernel.ordered:
+            continue
+        whole, bound = condition.args
+        size = extent(whole)
+        is_one_vector = whole is kernel.loops[-1] and size.op == "const"
+        if (
+            is_one_vector
+            or size.variables
+            or bound.variables
+            or find([bound], "load")
+            or find(kernel.exprs(), "reduce")
+        ):
+            continue
+        cut, pieces = build.minimum(build.maximum(bound, 0), size), []
+        for holds, start, length in ((TRUE, build.ZERO, cut), (build.FALSE, cut, build.subtract(size, cut))):
+            part = build.variable(whole.value, length)
+            body = replace(kernel, loops=()).rewritten(
+                build.substituter({condition: holds, whole: build.add(start, part)})
+            )
+            loops = build.loops_of(part if loop is whole else loop for loop in kernel.loops)
+            pieces += split_at_branches(replace(body, loops=loops), depth - 1)
+        return pieces
+    return [kernel]

@@ -6,12 +6,14 @@ import numpy as np
 
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import BY_NAME, INT64
-from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs
 from indexfuse.ir.graph import Input
 from indexfuse.ir.kernel import Buffer, dense_strides
+from indexfuse.ir.polynomial import bounds
 from indexfuse.ir.signature import Resident
 from indexfuse.trace.array import TracedArray, fresh_array
 from indexfuse.trace.recording import current
+from indexfuse.trace.specs import Dim, Spec
 from indexfuse.trace.storage import Storage, View
 
 ARRAY_TYPES = (np.ndarray, np.memmap)
@@ -42,7 +44,7 @@ def trace_array(array: Any, name: str, twin: TracedArray | None, specialise: boo
     recording = current()
     address = recording.param(name, array)
     flags = recording.param(f"{name}.flags", array.flags.num, INT64)
-    sizes = [recording.param(f"{name}.shape[{k}]", size, is_size=True) for k, size in enumerate(array.shape)]
+    sizes = [recording.param(f"{name}.shape[{k}]", size, within=(0, MAX_SIZE)) for k, size in enumerate(array.shape)]
     strides = tuple(recording.param(f"{name}.strides[{k}]", stride) for k, stride in enumerate(array.strides))
     writeable = _has(flags, _WRITEABLE)
     if twin is not None:
@@ -54,6 +56,28 @@ def trace_array(array: Any, name: str, twin: TracedArray | None, specialise: boo
     layout = _layout(flags, shape, strides, dtype.itemsize)
     buffer = Buffer(address.value.number, dtype, shape, layout, is_argument=True, swapped=not array.dtype.isnative)
     return TracedArray(View.of(Storage(recording.add(Input, dtype, shape, buffer)), writeable), array.dtype)
+
+
+def trace_spec(spec: Spec, example: Any, name: str) -> TracedArray:
+    """It takes the words that an array would. A Dim is the first word that holds it."""
+    recording, shape = current(), []
+    address = recording.param(name, example)
+    recording.param(f"{name}.flags", example.flags.num, INT64)
+    for size, value in zip(spec.shape, example.shape, strict=True):
+        if not isinstance(size, Dim):
+            recording.param("", value)
+            shape.append(build.const(size))
+            continue
+        word = recording.param(size.name, value, within=(size.min, size._largest), is_open=True)
+        first = recording.dims.setdefault(size.name, word)
+        if bounds(first) != bounds(word):
+            raise ValueError(f"Two Dims are named {size.name!r}, but have different ranges")
+        shape.append(build.const(value) if size.min == size.max else first)
+    for stride in example.strides:
+        recording.param("", stride)
+    dtype = BY_NAME[spec.dtype.name]
+    buffer = Buffer(address.value.number, dtype, tuple(shape), dense_strides(tuple(shape), dtype.itemsize), True)
+    return TracedArray(View.of(Storage(recording.add(Input, dtype, buffer.shape, buffer))), spec.dtype)
 
 
 def _has(flags: Expr, flag: int) -> Expr:

@@ -2,18 +2,18 @@
 
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, ZERO, equal
-from indexfuse.ir.expr import Expr, Exprs, known_before_running
+from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.trace.recording import current
 
 
 def describe_shape(shape: Exprs) -> str:
-    sizes = [str(current().example(size)) if known_before_running(size) else "?" for size in shape]
+    sizes = [str(current().describe(size)) for size in shape]
     return f"({','.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
 def _ensure(fits: Expr, error: type[Exception], message: str, a: Expr, b: Expr) -> None:
     # At run time the sizes of the example are stale, so the message gives only the two that clash.
-    if not known_before_running(fits):
+    if not current().can_decide(fits):
         message = "shapes could not be broadcast together: an axis of size {0} met one of size {1}"
     current().ensure(fits, error, message, a, b)
 

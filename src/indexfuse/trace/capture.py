@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexfuse.ir.dtypes import FLOAT64
+from indexfuse.ir.dtypes import FLOAT64, INDEX
 from indexfuse.ir.signature import Expect, Fetch, Lookup, Resident, device_of, host_array
 from indexfuse.trace import arguments, standins
 from indexfuse.trace.array import TracedArray
@@ -22,6 +22,7 @@ from indexfuse.trace.functions import MISSING, Inlined, rebind
 from indexfuse.trace.mirrors import Mirrors, is_namedtuple
 from indexfuse.trace.numbers import Number, is_huge
 from indexfuse.trace.recording import current, refuse
+from indexfuse.trace.specs import AnyNumber, Spec
 
 MAX_LOOKUPS = 200_000
 
@@ -120,9 +121,10 @@ class Capture:
 
     def _kinds(self) -> list[tuple[Callable[[Any], bool], Callable[[Found], Any]]]:
         return [
-            (lambda v: type(v) is float or (type(v) is int and not is_huge(v)), self._number),
+            (lambda v: type(v) in (float, AnyNumber) or (type(v) is int and not is_huge(v)), self._number),
             (arguments.is_array, self._array),
             (arguments.is_scalar, self._scalar),
+            (lambda v: isinstance(v, Spec), self._spec),
             (lambda v: type(v) is not tuple and _is_plain(v), self._value),
             (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)), self._sequence),
             (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_key, v)), self._dict),
@@ -136,11 +138,20 @@ class Capture:
         ]
 
     def _number(self, found: Found) -> Number:
-        if type(found.value) is float:
-            self.expect(found, Expect.FLOAT)
-            return Number(current().param(found.name, found.value, FLOAT64))
-        self.expect(found, Expect.INT)
-        return Number(current().param(found.name, found.value))
+        is_open = isinstance(found.value, AnyNumber)
+        example = found.value.kind(1) if is_open else found.value
+        self.expect(found, Expect.FLOAT if type(example) is float else Expect.INT)
+        return Number(
+            current().param(found.name, example, FLOAT64 if type(example) is float else INDEX, is_open=is_open)
+        )
+
+    def _spec(self, found: Found) -> TracedArray:
+        """Each use of a Spec is an array of its own."""
+        example = found.value._example()
+        self.expect(found, Expect.ARRAY, (np.ndarray, example.dtype, "cpu"), number=example.ndim)
+        self.examples[found.number], self.addresses[found.number] = example, current().words
+        self.arrays[found.number] = arguments.trace_spec(found.value, example, found.name)
+        return self.remember(found._replace(value=example), self.arrays[found.number])  # type: ignore[no-any-return]
 
     def _scalar(self, found: Found) -> TracedArray:
         self.expect(found, Expect.SCALAR, type(found.value))
@@ -156,6 +167,7 @@ class Capture:
         self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
         if isinstance(found.value, Resident):
             current().array_type = type(found.value)
+            current().can_call_library &= device_of(found.value) == "cpu"
         return self.remember(found, self.arrays[found.number])
 
     def _value(self, found: Found) -> Any:

@@ -91,7 +91,7 @@ def number(expr: Expr) -> Any:
     """What the user's code sees. A condition on sizes is decided at once, so that it is a real bool."""
     if expr.op == "const":
         return expr.value
-    return current().decide(expr) if expr.dtype is BOOL and known_before_running(expr) else Number(expr)
+    return current().decide(expr) if expr.dtype is BOOL and current().can_decide(expr) else Number(expr)
 
 
 def is_number(value: Any) -> bool:
@@ -120,9 +120,9 @@ def is_huge(value: Any) -> bool:
 
 def within(condition: Expr) -> bool:
     """Whether 64-bit arithmetic may stand in for Python's. If not, the caller uses the guarded values."""
-    if known_before_running(condition):
+    if current().can_decide(condition):
         return current().decide(condition)
-    message = "A Python number made from array contents is too large, or not finite. Keep it a NumPy scalar."
+    message = "A Python number that is computed in the call is too large, or not finite. Keep it a NumPy scalar."
     current().ensure(condition, TraceError, message)
     return True
 
@@ -147,7 +147,7 @@ def _exact_floats(*operands: Expr) -> bool:
     return within(build.all_of(*[build.between(value, -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT) for value in integers]))
 
 
-def _integer_arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
+def _integer_arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Any:
     if ufunc in (np.add, np.subtract, np.multiply):
         result = UFUNCS[ufunc](a, b)
         low, high = bounds(result)
@@ -168,7 +168,7 @@ def _integer_arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
     return convert(UFUNCS[ufunc](convert(a, INT64), convert(b, INT64)), INDEX)
 
 
-def _arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr | None:
+def _arithmetic(ufunc: np.ufunc, a: Expr, b: Expr) -> Any:
     """None where Python's result is not the machine's: it is a big or complex number, or an error."""
     if a.dtype is b.dtype is BOOL and ufunc in _BITWISE[:3]:
         return UFUNCS[ufunc](a, b)

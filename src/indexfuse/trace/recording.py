@@ -12,11 +12,13 @@ from indexfuse.ir.build import FALSE, TRUE
 from indexfuse.ir.dtypes import INDEX, UNSIGNED, DType
 from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, Param, Site, find, intern, known_before_running, operations_in
 from indexfuse.ir.graph import Map, Node, Size
+from indexfuse.ir.operations import ELEMENTARY
 from indexfuse.ir.polynomial import bounds
 from indexfuse.trace.location import user_line, would_be_caught
 
 MAX_OPERATIONS = 20_000
 MAX_RANK = 32
+_ANY = (INDEX.low, INDEX.high)
 
 N = TypeVar("N", bound=Node)
 
@@ -35,9 +37,10 @@ def refuse(problem: str, remedy: str) -> NoReturn:
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, can_call_library: bool) -> None:
+        self.can_call_library = can_call_library  # not on a GPU
         self.nodes: list[Node] = []
-        self.guards: dict[Expr, None] = {}
+        self.guards: dict[Expr, str] = {}  # with the line that needed each
         self.checks: dict[Map, None] = {}
         self.sites: list[Site] = []
         self.refusals: list[TraceError] = []
@@ -45,18 +48,26 @@ class Recording:
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
+        self.dims: dict[str, Expr] = {}  # by name
+        self._open: set[Expr] = set()  # params that may be anything in their range
         self._evaluated: dict[Expr, Any] = {}
         self._resolve = build.substituter({})
         self._shared_nodes: dict[tuple[Any, ...], Any] = {}
         self._shared_sites: dict[Hashable, Site] = {}
 
-    def param(self, name: str, example: Any, dtype: DType = INDEX, *, is_size: bool = False) -> Expr:
-        """The next word of the call."""
-        param = Param(self.words, 0, MAX_SIZE, name) if is_size else Param(self.words, name=name)
-        expr = intern("param", dtype, value=param)
+    def param(
+        self, name: str, example: Any, dtype: DType = INDEX, *, within: tuple[int, int] = _ANY, is_open: bool = False
+    ) -> Expr:
+        """The next word of the call. No guard may depend on one that `is_open`."""
+        expr = intern("param", dtype, value=Param(self.words, *within, name))
         self.words += 1
         self.examples[expr] = self._evaluated[expr] = example
+        self._open.update([expr] * is_open)
         return expr
+
+    def can_decide(self, expr: Expr) -> bool:
+        """Whether its value may become a guard."""
+        return known_before_running(expr) and not (self._open and self._open.intersection(find([expr], "param")))
 
     def add(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N:
         if len(self.nodes) >= MAX_OPERATIONS:
@@ -87,23 +98,37 @@ class Recording:
             )
         return build.evaluate(expr, self._evaluated)
 
+    def describe(self, expr: Expr) -> Any:
+        """For a message."""
+        return self.example(expr) if self.can_decide(expr) else expr.value.name if expr.op == "param" else "?"
+
     def decide(self, condition: Expr) -> bool:
         """The condition's value in the example, which becomes a guard."""
         holds = bool(self.example(condition))
+        if not self.can_decide(condition):
+            names = ", ".join(param.value.name for param in find([condition], "param") if param in self._open)
+            refuse(
+                f"This line depends on {names}, which the specs do not settle",
+                "Narrow the Dim's range, give a fixed size or value, or use np.where instead of a branch",
+            )
         guard = self._resolve(condition if holds else build.invert(condition))
         if guard is not TRUE:
-            self.guards[guard] = None
+            self.guards[guard] = self.guards.get(guard) or user_line()
             if guard.op == "equal" and guard.args[0].dtype is INDEX:
                 self._equate(*guard.args)
         return holds
 
     def assume(self, condition: Expr) -> bool:
         """Guards on the condition if it holds in the example. The caller must be right either way if it does not."""
-        return known_before_running(condition) and self.example(condition) and self.decide(condition)
+        return self.can_decide(condition) and self.example(condition) and self.decide(condition)
 
     def concrete(self, expr: Expr) -> Any:
         """The value in the example, which becomes a guard."""
         value = self.example(expr)
+        if not operations_in(expr).isdisjoint(ELEMENTARY):  # compiled code may round these another way
+            for param in find([expr], "param"):
+                self.concrete(param)
+            return value
         if expr.dtype.kind == "f":
             expr = build.bitcast(expr, UNSIGNED[expr.dtype.bits])
         self.decide(build.equal(expr, self.example(expr)))
@@ -140,9 +165,9 @@ class Recording:
 
     def ensure(self, condition: Expr, error: type[Exception], message: str, *details: Expr, over: Exprs = ()) -> None:
         """Raises `error` unless the condition holds at every point of `over`: now if it can tell, else in the call."""
-        if not over and known_before_running(condition) and (condition is not FALSE or _all_known(details)):
+        if not over and self.can_decide(condition) and (condition is not FALSE or _all_known(details)):
             if not self.decide(condition):
-                raise error(message.format(*[self.example(d) if known_before_running(d) else "?" for d in details]))
+                raise error(message.format(*map(self.describe, details)))
         elif condition is not TRUE:
             body = build.require(condition, details, self.site((condition, over), error, message))
             self.check(self.share(Map, body.dtype, over, body))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -132,7 +133,7 @@ def _is_finite(a: Expr) -> Expr:
 
 _DIRECT = "add subtract multiply divide negative minimum maximum sqrt rint bitwise_and bitwise_or bitwise_xor invert"
 
-UFUNCS: dict[np.ufunc, Callable[..., Expr]] = {
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, op): partial(_direct, op) for op in _DIRECT.split()},
     **{getattr(np, op): partial(_on_floats, op) for op in ("floor", "ceil", "trunc")},
     **{getattr(np, op): partial(_compare, op) for op in ("less", "less_equal", "equal")},
@@ -157,7 +158,11 @@ UFUNCS: dict[np.ufunc, Callable[..., Expr]] = {
 }
 
 
-def evaluate_ufunc(ufunc: np.ufunc, operands: list[Expr], result: DType) -> Expr:
+ON_HALF_BITS: set[np.ufunc] = set()  # those whose half floats are not widened
+
+
+def evaluate_ufunc(ufunc: np.ufunc, operands: list[Expr], result: DType, output: int = 0) -> Expr:
     """The operands have the types of one of NumPy's loops."""
-    widened = [build.cast(operand, FLOAT32) if operand.dtype.is_half else operand for operand in operands]
-    return convert(UFUNCS[ufunc](*widened), result)
+    widens = ufunc not in ON_HALF_BITS
+    values = UFUNCS[ufunc](*[build.cast(x, FLOAT32) if x.dtype.is_half and widens else x for x in operands])
+    return convert(values[output] if ufunc.nout > 1 else values, result)

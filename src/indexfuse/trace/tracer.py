@@ -39,14 +39,18 @@ class Trace:
     graph: Graph
     signature: Signature
     sites: tuple[Site, ...]
+    guard_lines: dict[Expr, str]
+    dims: dict[str, Expr]  # the param that holds each Dim of the specs
     examples: dict[Expr, Any]  # the params of the traced call
     arrays: dict[int, Any]  # its arrays, by lookup
     short_axes: tuple[tuple[int, ...], ...]  # of each array, the sizes that could be specialised
     error: Exception | None  # what the function raised; the graph then has only the checks that came before
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], specialise: bool) -> Trace:
-    recording = Recording()
+def trace(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], specialise: bool, on_host: bool = True
+) -> Trace:
+    recording = Recording(on_host)
     token = ACTIVE.set(recording)
     try:
         return _trace(recording, Capture(specialise), function, args, kwargs)
@@ -84,6 +88,8 @@ def _trace(
         graph.substituted(recording.equalities),
         Signature(tuple(lookups), tuple(recording.examples), _arguments(capture, graph), outputs),
         tuple(recording.sites),
+        recording.guards,
+        recording.dims,
         recording.examples,
         capture.examples,
         tuple(tuple(min(size, arguments.SHORT_AXIS + 1) for size in a.shape[1:]) for a in capture.examples.values()),

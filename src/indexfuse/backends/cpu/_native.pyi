@@ -12,6 +12,7 @@ class Variant:
         applies: int | Callable[[bytes], bool],
         run: int | Callable[[tuple[Any, ...], bytes], tuple[Any, tuple[int, int, int] | None]],
         owner: Any,
+        calls: tuple[Callable[[bytes], None], ...],
         library: Any,
     ) -> None: ...
 

@@ -1,6 +1,6 @@
 """The IR's scalar operations as LLVM instructions, on operands of any one vector length."""
 
-from indexfuse.backends.cpu.assembler import Function, Value, constant
+from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant
 from indexfuse.ir.dtypes import BOOL, FLOAT16, DType
 
 # For signed, unsigned and float operands. An entry that starts with "@" is an intrinsic.
@@ -23,7 +23,8 @@ _INSTRUCTIONS = {
     "maximum": ("@smax", "@umax", ""),
     "absolute": ("", "", "@fabs"),
     "power": ("", "", "@pow"),
-    **{op: ("", "", f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint")},
+    **{op: ("", "", f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint", "sin", "cos", "tan")},
+    "multiply_add": ("", "", "@fmuladd"),
 }
 
 
@@ -34,21 +35,44 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype is BOOL else f"i{dtype.bits}"
 
 
-def operate(function: Function, op: str, dtype: DType, a: Value, b: Value | None = None) -> Value:
+def operate(function: Function, op: str, dtype: DType, a: Value, *others: Value) -> Value:
     """`dtype` is that of the operands."""
     instruction = _INSTRUCTIONS.get(op, ("",) * 3)[{"i": 0, "f": 2}.get(dtype.kind, 1)]
     if instruction.startswith("@"):
-        return function.intrinsic(instruction[1:], *filter(None, (a, b)))
-    if b is None:
+        return function.intrinsic(instruction[1:], a, *others)
+    if not others:
         return _unary(function, op, dtype, a)
+    [b] = others
     if instruction:
         return function.binary(instruction, a, b)
+    if op == "gcd":
+        with function.at(max(a.level, b.level)):
+            return _gcd(function, a, b)
     if op in ("quot", "rem"):
         divisor = function.intrinsic("umax", b, constant(1, b.element, b.lanes))
         return function.binary("udiv" if op == "quot" else "urem", a, divisor)
     # As in NumPy: a NaN wins, and a tie gives the second operand.
     wins = function.binary("fcmp olt" if op == "minimum" else "fcmp ogt", a, b)
     return function.select(function.binary("fcmp uno", a, a), a, function.select(wins, a, b))
+
+
+def _gcd(function: Function, a: Value, b: Value) -> Value:
+    """Stein's algorithm, until every lane is done."""
+    zero, top = (constant(number, a.element, a.lanes) for number in (0, int(a.element[1:]) - 1))
+
+    def twos(value: Value) -> Value:
+        return function.binary("and", function.intrinsic("cttz", value, constant(0, "i1")), top)
+
+    larger = function.intrinsic("umax", a, b)
+    odd = Variable(function, function.binary("lshr", larger, twos(larger)))
+    rest = Variable(function, function.intrinsic("umin", a, b))
+    with function.repeat() as again:
+        x, y = odd.get(), rest.get()
+        y = function.select(function.binary("icmp eq", y, zero), x, function.binary("lshr", y, twos(y)))
+        odd.set(function.intrinsic("umin", x, y))
+        rest.set(function.binary("sub", function.intrinsic("umax", x, y), odd.get()))
+        again(function.any(function.binary("icmp ne", x, y)))
+    return function.binary("shl", odd.get(), twos(function.binary("or", a, b)))
 
 
 def _unary(function: Function, op: str, dtype: DType, a: Value) -> Value:

@@ -5,7 +5,7 @@ So invariants leave their loops, and common subexpressions merge, without any LL
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -201,18 +201,25 @@ class Function:
         self.line(f"b{next(self._numbers)}:")
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
-        """Over `range(start, stop, step)`, which must not be empty."""
-        label, position = f"b{next(self._numbers)}", Variable(self, start)
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """The body ends by calling what this gives, with whether to go round again."""
+        label = f"b{next(self._numbers)}"
         with self.scope():
             self.line(f"br label %{label}")
             self.line(f"{label}:")
+            yield lambda condition: self.line(f"br {condition}, label %{label}, label %{label}.end")
+            self.line(f"{label}.end:")
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        """Over `range(start, stop, step)`, which must not be empty."""
+        position = Variable(self, start)
+        with self.repeat() as again:
             current = position.get()
             yield current
             following = self.binary("add nsw", current, constant(step))
             position.set(following)
-            self.line(f"br {self.binary('icmp slt', following, stop)}, label %{label}, label %{label}.end")
-            self.line(f"{label}.end:")
+            again(self.binary("icmp slt", following, stop))
 
     @contextmanager
     def range(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:

@@ -5,25 +5,26 @@
 
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import count
 
 from indexfuse.backends.cpu import reductions
 from indexfuse.backends.cpu.arithmetic import element_type
 from indexfuse.backends.cpu.assembler import Function, Module, Value, Variable, constant
 from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.kernels import emit_kernel
+from indexfuse.backends.cpu.loops import lower_operation
 from indexfuse.backends.cpu.nest import Nest, arrange
 from indexfuse.backends.cpu.target import Target
 from indexfuse.backends.cpu.values import FRAME, Values
-from indexfuse.backends.halves import lower_half_cast
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.expr import Expr, Exprs, extent, intern
-from indexfuse.ir.plan import Allocate, Fill, Free, Launch, Plan, PrefixSum, ReadSize, Step
+from indexfuse.ir.plan import Allocate, Call, Fill, Free, Launch, Plan, PrefixSum, ReadSize, Step
 
 SYMBOLS = ("applies", "run")
 
 _RUNTIME = Value("%runtime", "ptr")
-_ALLOCATE, _RELEASE, _LAUNCH = range(3)
+_ALLOCATE, _RELEASE, _LAUNCH, _CALL = range(4)
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,11 @@ class _Host:
     def __init__(self, module: Module, name: str, params: str, frame: Frame, target: Target) -> None:
         self.function = Function(module, name, f"i32 @{name}({params}) nounwind noinline optnone")
         self.kernels: dict[Launch, tuple[Nest, str]] = {}
+        self._calls = count()
         self._names: dict[Launch, str] = {}
         self._values = Values(self.function, frame, partial(reductions.reduce, {}))
         self._frame, self._target = frame, target
-        self._lower = build.rewriter(lambda expr: lower_half_cast(expr, target.has_float16))
+        self._lower = build.rewriter(lambda expr: lower_operation(expr, target.has_float16))
 
     def finish(self, status: Value) -> None:
         self.function.line(f"ret {status}")
@@ -90,6 +92,8 @@ class _Host:
             self._call(_RELEASE, self.word(self._frame.word(step.buffer)))
         elif isinstance(step, Launch):
             self._launch(step)
+        elif isinstance(step, Call):
+            self._call(_CALL, FRAME, constant(next(self._calls)))
         elif isinstance(step, Fill):
             self._fill(step)
         elif isinstance(step, PrefixSum):

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import reduce
 from itertools import product
 
+from indexfuse.backends.cpu.division import lower_division
+from indexfuse.backends.elementary import lower_elementary
 from indexfuse.backends.halves import lower_half_cast
 from indexfuse.backends.merging import merged
 from indexfuse.ir import build
@@ -15,14 +17,24 @@ from indexfuse.ir.polynomial import split_by
 _MAX_UNROLLED = 7  # below 8 elements NumPy's sum is sequential too
 
 
+def lower_operation(expr: Expr, has_float16: bool) -> Expr:
+    return lower_division(lower_elementary(lower_half_cast(expr, has_float16), has_fallback=True))
+
+
 def flatten(kernel: Kernel, has_float16: bool) -> Kernel:
     """In the result a load has one operand, its offset, and an update reads its target like any other operand."""
 
     def lower(expr: Expr) -> Expr:
         if expr.op == "load":
             return intern("load", expr.dtype, (expr.value.offset(expr.args),), expr.value)
-        return lower_half_cast(expr, has_float16)
+        return lower_operation(expr, has_float16)
 
+    if kernel.scan and kernel.target:
+        before = build.substitute(kernel.target, {kernel.scan: build.maximum(build.subtract(kernel.scan, 1), 0)})
+        first = build.convert(kernel.value, before.dtype)
+        kernel = replace(
+            kernel, value=build.select(build.equal(kernel.scan, 0), first, kernel.combined(before)), op=None, scan=None
+        )
     if kernel.op and kernel.target:
         kernel = replace(kernel, value=kernel.combined(kernel.target), op=None)
     kernel = kernel.rewritten(build.rewriter(lower)).rewritten(build.rewriter(_simplify_reduction))

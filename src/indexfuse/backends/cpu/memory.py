@@ -105,17 +105,23 @@ def prefetch(function: Function, place: Place, *, to_write: bool) -> None:
 
 def compress_store(function: Function, place: Place, value: Value, mask: Value, room: Value, target: Target) -> Value:
     """Stores the lanes that the mask keeps side by side, but no more than `room` of them. Gives how many."""
-    bits = function.bits(mask)
-    packed = _compress(function, _as_stored(function, value, place.buffer), mask, target)
-    count = function.intrinsic("smin", function.intrinsic("ctpop", function.convert("zext", bits, "i64")), room)
-    is_tight = function.binary("icmp slt", room, constant(value.lanes))
-    with function.when(function.binary("xor", is_tight, constant(1, "i1"))):
-        function.line(f"store {packed}, {place.base}, align 1")  # the lanes past the count are overwritten next
-    with function.when(is_tight, rare=True), function.range(constant(0), count) as lane:
-        function.line(
-            f"store {function.lane(packed, lane)}, {function.address(place.base, lane, packed.element)}, align 1"
-        )
-    return count
+    value, itemsize, total = _as_stored(function, value, place.buffer), place.buffer.dtype.itemsize, constant(0)
+    # One register at a time: LLVM joins the halves of a wider compress with an aligned store, which faults.
+    lanes = min(target.vector_bytes // max(itemsize, 1 if target.has_compress else 4), value.lanes)
+    for first in range(0, value.lanes, lanes):
+        part, kept = (function.shuffle(vector, [*range(first, first + lanes)]) for vector in (value, mask))
+        packed, left = _compress(function, part, kept, target), function.binary("sub", room, total)
+        count = function.intrinsic("ctpop", function.convert("zext", function.bits(kept), "i64"))
+        count, start = function.intrinsic("smin", count, left), function.address(place.base, total, part.element)
+        is_tight = function.binary("icmp slt", left, constant(lanes))
+        with function.when(function.binary("xor", is_tight, constant(1, "i1"))):
+            function.line(f"store {packed}, {start}, align 1")  # the lanes past the count are overwritten next
+        with function.when(is_tight, rare=True), function.range(constant(0), count) as lane:
+            function.line(
+                f"store {function.lane(packed, lane)}, {function.address(start, lane, part.element)}, align 1"
+            )
+        total = function.binary("add", total, count)
+    return total
 
 
 def _compress(function: Function, value: Value, mask: Value, target: Target) -> Value:

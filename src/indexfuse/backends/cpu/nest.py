@@ -70,7 +70,9 @@ def _weight(roots: Exprs) -> Expr:
             total.append(build.multiply(multiply_all(map(_largest, expr.args[2:])), 4))
         elif expr.op in ("load", "index", "clamp"):
             total.append(build.const(expr.dtype.itemsize))
-        elif expr.op in OPERATIONS and OPERATIONS[expr.op].cost > 1:
+        elif expr.op == "fold":
+            total.append(build.multiply(extent(expr.args[3]), 16))
+        elif expr.op in OPERATIONS and (OPERATIONS[expr.op].cost > 1 or expr.op == "multiply_add"):
             total.append(build.const(OPERATIONS[expr.op].cost))
     return add_all(total)
 
@@ -116,7 +118,7 @@ def _lookahead(kernel: Kernel) -> Lookahead | None:
 
 def _picks_rows(load: Expr, innermost: Exprs) -> bool:
     indices = find([load], "index", "clamp")
-    simple = not any(find(index.args, "index", "clamp", "reduce") for index in indices)
+    simple = not any(find(index.args, "index", "clamp", "reduce", "carried") for index in indices)
     return bool(indices) and simple and any(step_along(load, v) is build.const(load.dtype.itemsize) for v in innermost)
 
 
@@ -157,7 +159,9 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         small = not kernel.counter and sum(1 for expr in walk(across) if last in expr.variables) <= 16
         widths = (8 * width, width, 1) if small else (width, 1)
     else:
-        widths = (_width(exprs, last, target, 2), 1) if nest.lookahead and not kernel.counter else (width, 1)
+        # Two vectors take one prefetch between them, or overlap their long chains of arithmetic.
+        is_double = (nest.lookahead or find(exprs, "multiply_add")) and not kernel.counter
+        widths = (_width(exprs, last, target, 2) if is_double else width, 1)
     return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
 
 

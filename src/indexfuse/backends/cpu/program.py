@@ -3,15 +3,17 @@
 from typing import Any
 
 from indexfuse.backends.cpu import _native, target
+from indexfuse.backends.cpu.cache import cached_object_code
+from indexfuse.backends.cpu.calls import LibraryCall
 from indexfuse.backends.cpu.entry import SYMBOLS, emit
-from indexfuse.ir.plan import Plan
+from indexfuse.ir.plan import Call, Plan
 from indexfuse.ir.signature import Make, Output, Signature
 
 
 def build_variant(plan: Plan, signature: Signature, owner: Any) -> _native.Variant:
     """The dispatcher hands `owner` back when a call fails."""
     emitted = emit(plan, len(signature.params), target.host())
-    library = target.load(target.object_code(emitted.source, target.host()), SYMBOLS)
+    library = target.load(cached_object_code(emitted.source, target.host()), SYMBOLS)
     frame = emitted.frame
 
     def in_words(output: Output) -> Output:
@@ -23,4 +25,5 @@ def build_variant(plan: Plan, signature: Signature, owner: Any) -> _native.Varia
 
     words = (frame.buffers.start, frame.buffers.stop, frame.length)
     outputs = tuple(map(in_words, signature.outputs))
-    return _native.Variant(signature.lookups, outputs, words, library["applies"], library["run"], owner, library)
+    calls = tuple(LibraryCall(step, frame) for step in plan.steps if isinstance(step, Call))
+    return _native.Variant(signature.lookups, outputs, words, library["applies"], library["run"], owner, calls, library)

@@ -22,7 +22,13 @@ from indexfuse.ir.polynomial import Terms, bounds, from_terms, terms
 
 FRAME, FAILURE = Value("%frame", "ptr"), Value("%failure", "ptr")
 
-_SLOW = {"reduce", *[op for op, operation in OPERATIONS.items() if operation.cost >= 8]}  # worth a branch to skip
+_SLOW = {
+    "reduce",
+    "fold",
+    "fallback",
+    "multiply_add",
+    *[op for op, operation in OPERATIONS.items() if operation.cost >= 8],
+}  # worth a branch to skip
 
 Span = tuple[int, int]  # a value's lanes: rows, times columns
 
@@ -135,7 +141,7 @@ class Values:
             offset = self._split(expr.args[0])
             return (*offset.uniform, offset.varying) if offset.varying else offset.uniform
         assert expr.op != "var", "a variable is used outside its loop"
-        return () if expr.op == "reduce" else expr.args
+        return () if expr.op == "reduce" else expr.args[2].args[2:] if expr.op == "fold" else expr.args
 
     def _compute(self, expr: Expr) -> Value:
         function, op = self.function, expr.op
@@ -148,10 +154,12 @@ class Values:
         if op == "load":
             self.prefetch(expr)
             return memory.load(function, self.place(expr), hoist=expr.value is not self.written)
-        if op in ("reduce", "index", "clamp", "require"):
+        if op in ("reduce", "fold", "index", "clamp", "require"):
             operands = [self.of(operand).level for operand in self._operands(expr)]
             with function.at(max(function.guard_level, self._level(expr), *operands)):
-                return self._reduce(self, expr) if op == "reduce" else self._valid(expr)
+                return (
+                    self._reduce(self, expr) if op == "reduce" else (self._fold if op == "fold" else self._valid)(expr)
+                )
         span = self.tile.span(expr)
         args = [self.spread(arg, span) for arg in expr.args]
         if op == "select":
@@ -160,10 +168,34 @@ class Values:
             return cast(function, args[0], expr.args[0].dtype, expr.dtype)
         if op == "bitcast":
             return function.convert("bitcast", args[0], element_type(expr.dtype))
-        if len(args) <= 2:
+        if op == "fallback":
+            return self._fallback(expr, *args)
+        if len(args) <= 2 or op == "multiply_add":
             return operate(function, op, expr.args[0].dtype, *args)
         # The terms that change least are combined first, so that their sum leaves the inner loops.
         return reduce(lambda a, b: operate(function, op, expr.dtype, a, b), sorted(args, key=lambda arg: arg.level))
+
+    def _fallback(self, expr: Expr, condition: Value, quick: Value, *operands: Value) -> Value:
+        function = self.function
+        with function.at(max(value.level for value in (condition, quick, *operands))):
+            result = Variable(function, quick)
+            with function.when(function.any(condition), rare=True):
+                here = [value._replace(level=function.depth) for value in operands]
+                result.set(function.select(condition, operate(function, expr.value, expr.dtype, *here), quick))
+            return result.get()
+
+    def _fold(self, expr: Expr) -> Value:
+        function, (step, _, carried, over), span = self.function, expr.args, self.tile.span(expr)
+        state = Variable(function, self.spread(carried.args[0], span))
+        size = self.of(extent(over))
+        with (
+            function.when(function.binary("icmp sgt", size, constant(0))),
+            function.loop(constant(0), size) as position,
+        ):
+            self.bind(over, position)
+            self.bind(carried, state.get())
+            state.set(self.spread(step, span))
+        return state.get()
 
     def word(self, item: Buffer | Expr, element: str) -> Value:
         pointer = self.function.address(FRAME, constant(self._frame.word(item)), "i64")

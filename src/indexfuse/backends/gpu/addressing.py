@@ -11,12 +11,14 @@ so moving whole texels needs no rule of its own. Three more operations come from
 from dataclasses import replace
 from functools import partial
 
+from indexfuse.backends.elementary import lower_elementary
 from indexfuse.backends.gpu import textures
-from indexfuse.backends.gpu.shader import LANES, Shader, Store, at_position, loop
+from indexfuse.backends.gpu.narrowing import is_uniform
+from indexfuse.backends.gpu.shader import LANES, Shader, Store, at_position
 from indexfuse.backends.halves import lower_half_cast
 from indexfuse.backends.merging import merged
 from indexfuse.ir import build
-from indexfuse.ir.build import TRUE, ZERO
+from indexfuse.ir.build import TRUE, ZERO, loop
 from indexfuse.ir.dtypes import INDEX, INT64, DType
 from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer
@@ -41,7 +43,9 @@ def addressed(shader: Shader, layouts: dict[Buffer, str]) -> Shader:
 
     def address(expr: Expr) -> Expr:
         if expr.op != "load":
-            return lower_half_cast(expr, has_float16=False)
+            if is_uniform(expr):
+                return expr
+            return lower_elementary(lower_half_cast(expr, has_float16=False), has_fallback=False)
         buffer = expr.value
         if buffer in layouts:
             position, lane = textures.locate(expr.args, buffer.shape, layouts[buffer])

@@ -10,9 +10,9 @@ import numpy as np
 from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu.addressing import addressed
 from indexfuse.backends.gpu.device import HEADER_WORDS, Bindings, Device, Limits, Memory, Slot
-from indexfuse.backends.gpu.host import Known, evaluator
 from indexfuse.backends.gpu.narrowing import limits, narrowed
 from indexfuse.backends.gpu.shader import MAX_ITERATIONS, Shader, iterations
+from indexfuse.backends.host import Known, evaluator
 from indexfuse.ir.dtypes import DType
 from indexfuse.ir.expr import extent, find
 from indexfuse.ir.kernel import Buffer

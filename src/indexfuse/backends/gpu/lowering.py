@@ -3,20 +3,25 @@
 from dataclasses import replace
 from functools import cache
 
+from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu import scans
 from indexfuse.backends.gpu.scatter import scatter
-from indexfuse.backends.gpu.shader import Repeat, Shader, Step, Store, carried, fold, loop, scratch, with_scratch
+from indexfuse.backends.gpu.shader import Repeat, Shader, Step, Store, scratch, with_scratch
 from indexfuse.ir import build
-from indexfuse.ir.build import cast
+from indexfuse.ir.build import carried, cast, fold, loop
 from indexfuse.ir.dtypes import INDEX, INT32, DType
 from indexfuse.ir.expr import Expr, extent, intern
 from indexfuse.ir.kernel import Buffer, Counter, Kernel
-from indexfuse.ir.plan import Launch, Plan, PrefixSum
+from indexfuse.ir.plan import Call, Launch, Plan, PrefixSum
 
 
 def lower(plan: Plan) -> list[Step]:
     steps: list[Step] = []
     for step in plan.steps:
+        if isinstance(step, Call):
+            raise DeviceError(
+                f"{step.name} is done by NumPy, so it cannot run on a GPU. Call it on host arrays, outside."
+            )
         if isinstance(step, Launch):
             has_points = [build.less(0, extent(v)) for v in step.kernel.loops if not extent(v).variables]
             steps.append(Repeat(build.all_of(step.only_if, *has_points), _kernel(step.kernel)))
@@ -31,6 +36,8 @@ def _kernel(kernel: Kernel) -> list[Step]:
         return _counted(kernel, kernel.counter)
     if target and kernel.value.op == "reduce":
         return scans.reduce(kernel.loops, kernel.value, target.value)
+    if target and kernel.scan:
+        return scans.scan(kernel, kernel.scan, target)
     if target and kernel.ordered:
         return scatter(kernel, target)
     value = kernel.combined(target) if target else kernel.value

@@ -58,7 +58,7 @@ def _widened(op: str, args: list[Expr]) -> Expr:
     """Integers of under 32 bits are computed in 32, and cut back."""
     dtype = args[0].dtype
     if not dtype.is_integer or dtype.bits >= 32:
-        return reduce(lambda a, b: build.apply(op, a, b), args) if len(args) > 1 else build.apply(op, *args)
+        return reduce(lambda a, b: build.apply(op, a, b), args) if op in ("add", "multiply") else build.apply(op, *args)
     result = build.apply(op, *[cast(arg, INT32 if dtype.kind == "i" else UINT32) for arg in args])
     return result if OPERATIONS[op].compares else cast(result, dtype)
 

@@ -85,7 +85,9 @@ class _Printer:
     def _fold(self, expr: Expr) -> None:
         """Folds over one loop, such as those of a thread's four points, share it."""
         _, where, _, over = expr.args
-        folds = [fold for fold in self._folds[over, where] if fold not in self._names]
+        # One that varies with more than its loop may need another's result first.
+        sharing = self._folds[over, where] if len(expr.args[2].args) == 2 else [expr]
+        folds = [fold for fold in sharing if fold not in self._names]
         totals = self._loop(over, [(fold.args[2], fold.args[0]) for fold in folds], where)
         self._names.update(zip(folds, totals, strict=True))
 

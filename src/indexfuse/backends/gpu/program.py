@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from indexfuse.backends.gpu.device import NONE, Device, Memory
-from indexfuse.backends.gpu.host import Known
 from indexfuse.backends.gpu.lowering import lower
 from indexfuse.backends.gpu.runner import Caches, CheckFailedError, Placed, Run, new_texture
 from indexfuse.backends.gpu.transfer import as_bytes, resident
+from indexfuse.backends.host import Known
+from indexfuse.backends.windows import array_at
 from indexfuse.ir import build
 from indexfuse.ir.expr import Expr, find
 from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
@@ -151,27 +152,9 @@ class Program:
 
 def _view(base: Any, output: Output, numbers: Sequence[int]) -> Any:
     writeable, offset, *layout = numbers[: 2 + 2 * output.rank]
-    shape, strides, array = tuple(layout[: output.rank]), tuple(layout[output.rank :]), host_array(base)
-    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))  # else it may be huge
-    start = array.ctypes.data + (offset if all(shape) else 0)
-    window = _Window(
-        {
-            "version": 3,
-            "typestr": f"|V{array.itemsize}",
-            "data": (start, not writeable),
-            "shape": shape,
-            "strides": strides,
-        },
-        array,
-    )
-    view = np.asarray(window).view(array.dtype)
+    shape, strides, array = layout[: output.rank], layout[output.rank :], host_array(base)
+    view = array_at(array.ctypes.data + offset * all(shape), array.dtype, shape, strides, array, bool(writeable))
     return type(base)._wrap(view, base._memory, base._device) if isinstance(base, Resident) else view
-
-
-@dataclass
-class _Window:
-    __array_interface__: dict[str, Any]
-    base: Any
 
 
 def _fills(kernel: Kernel) -> bool:

@@ -8,10 +8,10 @@ from threading import RLock
 from typing import Any
 
 from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
-from indexfuse.backends.gpu.host import Known
 from indexfuse.backends.gpu.program import Program
 from indexfuse.backends.gpu.runner import Caches, Run
 from indexfuse.backends.gpu.shader import Shader
+from indexfuse.backends.host import Known
 from indexfuse.ir.expr import Expr
 
 

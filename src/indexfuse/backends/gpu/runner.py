@@ -11,10 +11,10 @@ import numpy as np
 from indexfuse.backends.gpu import textures
 from indexfuse.backends.gpu.addressing import base_of
 from indexfuse.backends.gpu.device import NONE, STATUS, Bytes, Device, Memory, Slot
-from indexfuse.backends.gpu.host import Known, evaluator
 from indexfuse.backends.gpu.launching import MAX_ELEMENTS, Compiled, compile_shader, pages_of, share_bindings
 from indexfuse.backends.gpu.lowering import copying
 from indexfuse.backends.gpu.shader import ROUND, Repeat, Shader, Step, Swap
+from indexfuse.backends.host import Known, evaluator
 from indexfuse.ir.dtypes import DType
 from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.ir.kernel import Buffer

@@ -8,18 +8,15 @@ from indexfuse.backends.gpu.shader import (
     Store,
     Swap,
     at_position,
-    carried,
-    fold,
     longest_loop,
-    loop,
     scratch,
     with_scratch,
 )
 from indexfuse.ir import build
-from indexfuse.ir.build import ONE, cast, const
+from indexfuse.ir.build import ONE, carried, cast, const, fold, loop
 from indexfuse.ir.dtypes import INDEX, INT32
 from indexfuse.ir.expr import Expr, Exprs, extent
-from indexfuse.ir.kernel import Buffer, blocked
+from indexfuse.ir.kernel import Buffer, Kernel, blocked
 from indexfuse.ir.polynomial import add_all
 
 _RUN = 16  # a thread adds runs of this length, and then those, which is as accurate as NumPy's pairwise sum
@@ -50,20 +47,34 @@ def reduce(loops: Exprs, reduction: Expr, target: Buffer, levels: int = _LEVELS)
     return with_scratch([partial], steps)
 
 
-def prefix_sum(counts: Buffer, levels: int = _LEVELS) -> list[Step]:
-    """Replaces each of a list of counts by the sum of those before it."""
-    block, within, position = blocked("scan", counts.shape[0], const(_BLOCK))
-    sums, count = scratch(INT32, extent(block)), cast(counts.load((position,)), INT32)
-    zero = const(0, INT32)
-    before = carried(build.select(build.less(0, block), sums.load((block,)), zero), within)
-    store = Store(counts.load((position,)), cast(before, counts.dtype))
-    steps: list[Step] = [Shader((block,), (store,), serial=within, carry=(before, build.add(before, count)))]
+def scan(kernel: Kernel, along: Expr, target: Expr, *, exclusive: bool = False, levels: int = _LEVELS) -> list[Step]:
+    """Sums each block, scans those sums, and then scans each block from the sum before it."""
+    assert kernel.op
+    op, size = kernel.op, min(_BLOCK, longest_loop((kernel.value,)))
+    block, within, position = blocked(f"scan{levels}", extent(along), const(size))
+    at, start = build.substituter({along: position}), build.identity(op, kernel.value.dtype)
+    grid = (block, *[v for v in kernel.loops if v is not along])
+    sums = scratch(start.dtype, *map(extent, grid))
+    earlier = sums.load((build.maximum(build.subtract(block, 1), 0), *grid[1:]))
+    before = carried(build.select(build.less(0, block), earlier, start), within)
+    after = build.apply(op, before, at(kernel.value))
+    store = Store(at(target), build.convert(before if exclusive else after, target.dtype))
+    steps: list[Step] = [Shader(grid, (store,), serial=within, carry=(before, after))]
     if levels > 1:
-        total = Store(sums.load((block,)), fold(zero, within, lambda so_far: build.add(so_far, count)))
-        steps.insert(
-            0, Repeat(build.less(ONE, extent(block)), [Shader((block,), (total,)), *prefix_sum(sums, levels - 1)])
+        own = sums.load(grid)
+        totals = Shader(
+            grid, (Store(own, fold(start, within, lambda total: build.apply(op, total, at(kernel.value)))),)
         )
+        rest = scan(Kernel(grid, own, own, op), block, own, levels=levels - (size == _BLOCK))
+        steps.insert(0, Repeat(build.less(ONE, extent(block)), [totals, *rest]))
     return with_scratch([sums], steps)
+
+
+def prefix_sum(counts: Buffer) -> list[Step]:
+    """Replaces each of a list of counts by the sum of those before it."""
+    each = loop("each", counts.shape[0])
+    count = counts.load((each,))
+    return scan(Kernel((each,), cast(count, INT32), count, "add"), each, count, exclusive=True)
 
 
 def sort(keys: Buffer, values: Buffer, largest: Expr) -> list[Step]:
@@ -80,7 +91,7 @@ def sort(keys: Buffer, values: Buffer, largest: Expr) -> list[Step]:
         Store(to.load((cast(count, INDEX),)), old.load((position,)))
         for old, to in zip((keys, values), moved, strict=True)
     ]
-    each = loop(0, counts.shape[0])
+    each = loop("each", counts.shape[0])
     one_pass: list[Step] = [
         Shader((each,), (Store(counts.load((each,)), const(0, INT32)),)),
         Shader((block,), (counted,), serial=within),

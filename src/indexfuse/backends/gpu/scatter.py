@@ -15,14 +15,12 @@ from indexfuse.backends.gpu.shader import (
     Step,
     Store,
     at_position,
-    fold,
     longest_loop,
-    loop,
     scratch,
     with_scratch,
 )
 from indexfuse.ir import build
-from indexfuse.ir.build import add, cast, const, less
+from indexfuse.ir.build import add, cast, const, fold, less, loop
 from indexfuse.ir.dtypes import INDEX, INT32, UINT32
 from indexfuse.ir.expr import Expr, extent
 from indexfuse.ir.kernel import Buffer, Kernel

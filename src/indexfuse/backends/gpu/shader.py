@@ -1,21 +1,15 @@
 """Shaders, and the steps that a GPU plan has besides those of `ir.plan`.
 
-A Shader is a Kernel whose threads are all independent. Its Exprs may hold two more operations:
-
-    carried  a value that a serial loop hands on; `args` are its first value and that loop
-    fold     `args[2]`, a carried value, after `args[0]` has replaced it at each point of the loop `args[3]`
-             where `args[1]` holds
+A Shader is a Kernel whose threads are all independent.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from indexfuse.ir import build
 from indexfuse.ir.build import TRUE
 from indexfuse.ir.dtypes import INDEX, DType
-from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
+from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer, dense_strides
 from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
 from indexfuse.ir.polynomial import bounds
@@ -98,37 +92,31 @@ def with_scratch(buffers: list[Buffer], steps: list[Step]) -> list[Step]:
     return [*map(Allocate, buffers), *steps, *map(Free, buffers)]
 
 
-def loop(label: Any, size: Expr) -> Expr:
-    """A variable, even over one element."""
-    return intern("var", INDEX, (size,), label)
-
-
-def carried(start: Expr, over: Expr) -> Expr:
-    return intern("carried", start.dtype, (start, over))
-
-
-def fold(start: Expr, over: Expr, step: Callable[[Expr], Expr], where: Expr = TRUE) -> Expr:
-    value = carried(start, over)
-    return intern("fold", start.dtype, (step(value), where, value, over))
-
-
 def at_position(loops: Exprs, position: Expr) -> Callable[[Expr], Expr]:
     """A rewrite of these loops to their point at a flat position, in C order."""
     return build.substituter(dict(zip(loops, build.unravel(position, tuple(map(extent, loops))), strict=True)))
 
 
 def _iterations_inside(exprs: Exprs) -> int:
-    """Some operations are loops themselves."""
+    """At most how many loop iterations it takes to evaluate them. Some operations are loops themselves."""
     costs = {("f", 32): 40, ("f", 64): 200, ("i", 64): 66, ("u", 64): 66}
-    return sum(costs.get((e.dtype.kind, e.dtype.bits), 0) for e in find(exprs, "fmod", "truncated_divide", "power"))
+    outside = list(walk(exprs, lambda expr: expr.op != "fold"))
+    folds = {expr for expr in (*exprs, *[arg for parent in outside for arg in parent.args]) if expr.op == "fold"}
+    looping = [expr.dtype for expr in outside if expr.op in ("fmod", "truncated_divide")]
+    in_folds = sum(_in_loop(fold.args[3], fold.args[:2]) for fold in folds)
+    in_gcds = sum(2 * expr.dtype.bits for expr in outside if expr.op == "gcd")
+    return in_folds + in_gcds + sum(costs.get((dtype.kind, dtype.bits), 0) for dtype in looping)
+
+
+def _in_loop(over: Expr, exprs: Exprs) -> int:
+    return bounds(extent(over))[1] * (_iterations_inside(exprs) + 1)
 
 
 def longest_loop(exprs: Exprs) -> int:
     """How often a thread can surely evaluate them, in each lane. A power of two."""
-    return 1 << max((MAX_ITERATIONS // (_iterations_inside(exprs) * LANES + 2)).bit_length() - 1, 1)
+    return 1 << max((MAX_ITERATIONS // (_iterations_inside(exprs) + 2) // LANES).bit_length() - 1, 1)
 
 
 def iterations(shader: Shader) -> int:
     """At most how many one thread makes."""
-    loops = {*filter(None, [shader.serial]), *[fold.args[3] for fold in find(shader.exprs(), "fold")]}
-    return math.prod(bounds(extent(loop))[1] for loop in loops) * (_iterations_inside(shader.exprs()) + 1)
+    return _in_loop(shader.serial, shader.exprs()) if shader.serial else _iterations_inside(shader.exprs())

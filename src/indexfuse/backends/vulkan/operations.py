@@ -23,6 +23,7 @@ _WORD = {
     "rem": "{0} - i32(u32({0}) / u32({1})) * {1}",
     "minimum": "min({0}, {1})",
     "maximum": "max({0}, {1})",
+    "gcd": "gcd_64(vec2({0}, 0u), vec2({1}, 0u)).x",
     "absolute": "abs({0})",
     "negative": "~{0} + 1",
     "invert": "~{0}",
@@ -31,7 +32,7 @@ _WORD = {
 
 def _two_words(name: str) -> dict[str, str]:
     return _BITWISE | {
-        **{op: f"{op}_64({{0}}, {{1}})" for op in ("add", "subtract", "multiply")},
+        **{op: f"{op}_64({{0}}, {{1}})" for op in ("add", "subtract", "multiply", "gcd")},
         "left_shift": "left_shift_64({0}, {1}.x)",
         "right_shift": f"right_shift_{name}({{0}}, {{1}}.x)",
         "truncated_divide": f"divide_{name}({{0}}, {{1}}).xy",
@@ -52,8 +53,9 @@ def _floats(name: str, operand: str) -> dict[str, str]:
     return {
         **{op: f"exact_{name}({a} {OPERATIONS[op].symbol} {b})" for op in ("add", "multiply", "divide")},
         **{op: f"exact_{name}({function}({a}))" for op, function in _ROUNDING.items()},
-        **{op: f"{op}_{name}({{0}}, {{1}})" for op in ("fmod", "power")},
+        "fmod": f"fmod_{name}({{0}}, {{1}})",
         "subtract": f"exact_{name}({a} + {operand.format(f'negative_{name}({{1}})')})",
+        "multiply_add": f"exact_{name}({a} * {b} + {operand.format('{2}')})",
         "negative": f"negative_{name}({{0}})",
     }
 

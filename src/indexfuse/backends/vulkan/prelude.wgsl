@@ -25,32 +25,6 @@ fn fmod_f32(a: f32, b: f32) -> f32 {
   return bitcast<f32>(bits | (bitcast<u32>(a) & 0x80000000u));
 }
 
-// C's pow, given its value for |a| where both operands are finite and `a` is not zero.
-fn power_f32(a: f32, b: f32) -> f32 {
-  let x = bitcast<u32>(a) & 0x7fffffffu;
-  let y = bitcast<u32>(b) & 0x7fffffffu;
-  let is_whole = trunc(b) == b;
-  if (y == 0u || bitcast<u32>(a) == 0x3f800000u || (x == 0x3f800000u && y == 0x7f800000u)) { return 1.0; }
-  if (!ordered_f32(a, b) || (a < 0.0 && x < 0x7f800000u && !is_whole)) { return bitcast<f32>(opaque(0x7fc00000u)); }
-  var bits = select(0u, opaque(0x7f800000u), (x > 0x3f800000u) == (b > 0.0));
-  if (x != 0u && x < 0x7f800000u && y < 0x7f800000u) { bits = bitcast<u32>(positive_power_f32(abs(a), b)); }
-  let is_odd = is_whole && y < 0x4b800000u && (u32(abs(b)) & 1u) == 1u;
-  return bitcast<f32>(bits | select(0u, bitcast<u32>(a) & 0x80000000u, is_odd));
-}
-
-// Small whole powers are products, so that 7 ** 2 is 49.
-fn positive_power_f32(a: f32, b: f32) -> f32 {
-  let is_subnormal = bitcast<u32>(a) < 0x800000u;
-  if (is_subnormal) { return exp2(b * (log2(f32(bitcast<u32>(a))) - 149.0)); }
-  if (trunc(b) != b || abs(b) > 15.0) { return exp2(b * log2(a)); }
-  let n = u32(abs(b));
-  let base = select(a, 1.0 / a, b < 0.0);
-  let square = base * base;
-  let fourth = square * square;
-  let low = select(1.0, base, (n & 1u) != 0u) * select(1.0, square, (n & 2u) != 0u);
-  return low * select(1.0, fourth, (n & 4u) != 0u) * select(1.0, fourth * fourth, (n & 8u) != 0u);
-}
-
 struct Texels { low: vec4<u32>, high: vec4<u32> }
 
 fn extend_i32(a: i32) -> vec2<u32> { return vec2(u32(a), u32(a >> 31u)); }
@@ -101,6 +75,21 @@ fn divide_u64(a: vec2<u32>, b: vec2<u32>) -> vec4<u32> {
 fn divide_i64(a: vec2<u32>, b: vec2<u32>) -> vec4<u32> {
   let both = divide_u64(absolute_i64(a), absolute_i64(b));
   return vec4(negate_if(both.xy, is_signed(a ^ b)), negate_if(both.zw, is_signed(a)));
+}
+
+fn twos_64(a: vec2<u32>) -> u32 { return select(countTrailingZeros(a.x), 32u + countTrailingZeros(a.y), a.x == 0u) & 63u; }
+
+// Stein's algorithm.
+fn gcd_64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+  var odd = select(a, b, less_u64(a, b));
+  var rest = select(b, a, less_u64(a, b));
+  odd = right_shift_u64(odd, twos_64(odd));
+  while (any(rest != vec2(0u))) {
+    let other = right_shift_u64(rest, twos_64(rest));
+    rest = negate_if(subtract_64(other, odd), less_u64(other, odd));
+    odd = select(odd, other, less_u64(other, odd));
+  }
+  return left_shift_64(odd, twos_64(a | b));
 }
 
 // The bits that are shifted out only break ties, so one bit stands for them all.
@@ -170,40 +159,6 @@ fn fmod_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
   let shift = min(select(countLeadingZeros(words.y), 32u + countLeadingZeros(words.x), words.y == 0u) - 11u, scale - 1u);
   let bits = select(split((left << shift) + (u64(scale - 1u - shift) << 52u)), vec2(0u), left == 0lu);
   return with_sign_f64(bits, a);
-}
-
-fn power_f64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
-  let x = absolute_f64(a);
-  let y = absolute_f64(b);
-  let one = vec2(0u, 0x3ff00000u);
-  let infinity = vec2(0u, 0x7ff00000u);
-  let is_whole = trunc(real(b)) == real(b);
-  if (all(y == vec2(0u)) || all(a == one) || (all(x == one) && all(y == infinity))) { return one; }
-  let is_ordinary = any(x != vec2(0u)) && less_u64(x, infinity);
-  if (!ordered_f64(a, b) || (is_signed(a) && is_ordinary && !is_whole)) { return vec2(0u, 0x7ff80000u); }
-  var bits = select(vec2(0u), infinity, less_u64(one, x) != is_signed(b));
-  if (is_ordinary && less_u64(y, infinity)) { bits = exact_f64(positive_power_f64(x, real(b))); }
-  let is_odd = is_whole && y.y < 0x43400000u && (integer_from_f64(y).x & 1u) == 1u;
-  return vec2(bits.x, bits.y | select(0u, a.y & 0x80000000u, is_odd));
-}
-
-// Drivers have no float64 logarithm or exponential, so both are series.
-fn positive_power_f64(a: vec2<u32>, b: f64) -> f64 {
-  let is_subnormal = a.y < 0x100000u;
-  let normal = select(a, exact_f64(real(a) * 18014398509481984.0lf), is_subnormal);
-  let exponent = i32((normal.y + 0x95f62u) >> 20u) - 1023;
-  let mantissa = real(vec2(normal.x, normal.y - (u32(exponent) << 20u)));
-  let s = (mantissa - 1.0lf) / (mantissa + 1.0lf);
-  var series = 0.0lf;
-  for (var k = 23; k > 0; k -= 2) { series = series * s * s + 2.0lf / f64(k); }
-  let twos = b * f64(exponent - select(0, 54, is_subnormal));
-  let rest = b * s * series * 1.4426950408889634lf;
-  let whole = clamp(floor(twos + rest + 0.5lf), -2000.0lf, 2000.0lf);
-  let r = clamp(real(exact_f64(twos - whole)) + rest, -1.0lf, 1.0lf) * 0.6931471805599453lf;
-  var grown = 1.0lf;
-  for (var k = 14; k > 0; k--) { grown = 1.0lf + grown * r / f64(k); }
-  let half = i32(whole) >> 1u;
-  return real(exact_f64(grown * real(vec2(0u, u32(half + 1023) << 20u)))) * real(vec2(0u, u32(i32(whole) - half + 1023) << 20u));
 }
 
 // A thread remembers its first failure, and reports it when it ends.

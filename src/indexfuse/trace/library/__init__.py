@@ -1,5 +1,25 @@
 """The supported NumPy functions, each defined over a few kinds of Graph node. Importing registers them."""
 
-from indexfuse.trace.library import creation, elementwise, reductions, selection, shapes
+from indexfuse.trace.library import (
+    creation,
+    elementwise,
+    joining,
+    products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+    statistics,
+)
 
-__all__ = ["creation", "elementwise", "reductions", "selection", "shapes"]
+__all__ = [
+    "creation",
+    "elementwise",
+    "joining",
+    "products",
+    "reductions",
+    "selection",
+    "shapes",
+    "sorting",
+    "statistics",
+]

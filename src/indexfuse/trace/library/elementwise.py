@@ -10,8 +10,9 @@ from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import BOOL, INDEX, DType
 from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.trace import rare_scalars  # noqa: F401 (adds to UFUNCS)
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
-from indexfuse.trace.broadcasting import broadcast_shapes
+from indexfuse.trace.broadcasting import broadcast_shapes, ensure_equal
 from indexfuse.trace.conversion import as_array, weak_element
 from indexfuse.trace.numbers import COMPARISON_OPERATORS, Number, expr_of, is_number, number_type
 from indexfuse.trace.protocols import implements
@@ -53,6 +54,19 @@ def output_array(out: Any) -> TracedArray | None:
         raise TypeError("return arrays must be of ArrayType")
     out.ensure_writeable()
     return out
+
+
+def store_into(out: Any, result: TracedArray) -> TracedArray:
+    """For a function whose `out`, if given, has exactly the result's shape."""
+    target = output_array(out)
+    if target is None:
+        return result
+    if target.ndim != result.ndim:
+        raise ValueError(f"out has {target.ndim} axes, but the result has {result.ndim}")
+    for given, size in zip(target.sizes, result.sizes, strict=True):
+        ensure_equal(given, size, ValueError, "an axis of out has size {0}, but that of the result has {1}")
+    target[...] = astype(result, target.dtype, casting="same_kind")
+    return target
 
 
 def elementwise(
@@ -101,30 +115,36 @@ def _exact_comparand(value: Any, other: Any) -> Any:
 
 def apply_ufunc(
     ufunc: np.ufunc, /, *args: Any, out: Any = None, where: Any = True, dtype: Any = None, casting: Any = "same_kind"
-) -> TracedArray:
-    if len(args) not in (ufunc.nin, ufunc.nin + 1):
+) -> Any:
+    if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"{ufunc.__name__}() takes {ufunc.nin} inputs but {len(args)} arguments were given")
-    target = output_array(args[ufunc.nin :] or out)
+    given = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
+    targets = [*map(output_array, given), *[None] * (ufunc.nout - len(given))]
     operands = [operand(arg) for arg in args[: ufunc.nin]]
     if ufunc in _COMPARISONS:
         operands = [_exact_comparand(*operands), _exact_comparand(*reversed(operands))]
     if not any(isinstance(value, TracedArray) for value in operands) and (ufunc in _COMPARISONS or dtype is None):
         operands = [as_array(value) for value in operands]
-    signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),)}
-    types = (*map(_promotion_type, operands), None if target is None else target.dtype)
-    *inputs, output = ufunc.resolve_dtypes(types, casting=casting, **signature)  # type: ignore[arg-type]
+    signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
+    types = (*map(_promotion_type, operands), *[None if target is None else target.dtype for target in targets])
+    loop = ufunc.resolve_dtypes(types, casting=casting, **signature)  # type: ignore[arg-type]
+    inputs, outputs = loop[: ufunc.nin], loop[ufunc.nin :]
     kinds = [scalar_type(input_type) for input_type in inputs]
 
-    def compute(shape: Exprs, elements: list[Expr]) -> Expr:
+    def compute(number: int, shape: Exprs, elements: list[Expr]) -> Expr:
         elements = [convert(element, kind) for element, kind in zip(elements, kinds, strict=True)]
         if ufunc is np.power and kinds[1].kind == "i":
             allowed = build.less_equal(0, elements[1])
             if where is not True:
                 allowed = build.any_of(allowed, build.invert(mask_argument(where).element(shape)))
             current().ensure(allowed, ValueError, "Integers to negative integer powers are not allowed.", over=shape)
-        return evaluate_ufunc(ufunc, elements, scalar_type(output))
+        return evaluate_ufunc(ufunc, elements, scalar_type(outputs[number]), number)
 
-    return elementwise(list(map(typed, operands, inputs)), compute, output, target, where)
+    arrays = list(map(typed, operands, inputs))
+    if ufunc.nout == 1:
+        return elementwise(arrays, partial(compute, 0), outputs[0], targets[0], where)
+    arrays = [array.copy() for array in arrays]  # the first output may be one of them
+    return tuple(elementwise(arrays, partial(compute, k), outputs[k], targets[k], where) for k in range(ufunc.nout))
 
 
 for _ufunc in UFUNCS:

@@ -13,10 +13,9 @@ from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
 from indexfuse.trace.conversion import SEQUENCES, as_array, strict_element
 from indexfuse.trace.indexing import Selection, resolve, true_positions
 from indexfuse.trace.library.creation import arange, assigned_element
-from indexfuse.trace.library.elementwise import astype
+from indexfuse.trace.library.elementwise import astype, store_into
 from indexfuse.trace.library.shapes import axis_index, ravel, viewed
 from indexfuse.trace.protocols import implements
-from indexfuse.trace.recording import refuse
 from indexfuse.trace.scalars import operation_for
 
 _INTP = np.dtype(np.intp)
@@ -97,9 +96,8 @@ def take_along(array: TracedArray, indices: TracedArray, axis: int, **rules: Any
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> TracedArray:
-    if mode != "raise":
-        refuse(f"np.take with mode={mode!r} is not supported", "Apply np.clip or % to the indices")
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+    np.zeros(1).take(0, mode=mode)  # for NumPy's error
     array = as_array(a)
     if axis is None or not array.ndim:
         array = ravel(array)
@@ -107,11 +105,44 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Trac
     index = as_array(indices, _INTP)
     if index.dtype.kind not in "iu":
         index = astype(index, _INTP, casting="unsafe" if index.is_scalar else "same_kind")
-    return take_along(array, index, position, checked_if=multiply_all(array.sizes[:position]))
+    if mode != "raise":
+        index, size = astype(index, _INTP), array.shape[position]
+        index = index % size if mode == "wrap" else index.clip(0, size - 1)
+    return store_into(out, take_along(array, index, position, checked_if=multiply_all(array.sizes[:position])))
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    if as_array(condition).ndim != 1:
+        raise ValueError("condition must be a 1-d array")
+    return take(a, nonzero(condition)[0], axis)
+
+
+@implements("compress")
+def _compress_method(a: Any, condition: Any, axis: Any = None) -> Any:
+    return compress(condition, a, axis)
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[Any, ...]:
+    arrays = [as_array(arg, _INTP if isinstance(arg, SEQUENCES) and not arg else None) for arg in args]
+    if any(array.ndim != 1 for array in arrays):
+        raise ValueError("Cross index must be 1 dimensional")
+    lists = [nonzero(array)[0] if array.dtype == bool else array for array in arrays]
+    return tuple(array[(*[None] * k, ..., *[None] * (len(lists) - 1 - k))] for k, array in enumerate(lists))
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    setitem(*_along_axis(arr, indices, axis), values)
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> TracedArray:
+    return getitem(*_along_axis(arr, indices, axis))
+
+
+def _along_axis(arr: Any, indices: Any, axis: Any) -> tuple[TracedArray, tuple[Any, ...]]:
     array, index = ravel(arr) if axis is None else as_array(arr), as_array(indices)
     position = 0 if axis is None else axis_index(axis, array.ndim)
     if index.dtype.kind not in "iu":
@@ -119,7 +150,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> TracedArray:
     if index.ndim != array.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     grid = [arange(size)[(..., *[None] * (array.ndim - 1 - k))] for k, size in enumerate(array.shape)]
-    return getitem(array, (*grid[:position], index, *grid[position + 1 :]))
+    return array, (*grid[:position], index, *grid[position + 1 :])
 
 
 @implements(np.nonzero)

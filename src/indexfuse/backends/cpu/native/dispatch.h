@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *description; /* the constructor's arguments, which own every object below */
-    PyObject *owner;
+    PyObject *owner, *calls;
     Lookup *lookups;
     Output *outputs;
     int *distinct, *arrays; /* the lookups that have the flag, and those that find arrays */

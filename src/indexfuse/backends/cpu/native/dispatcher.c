@@ -21,15 +21,36 @@ typedef struct {
 
 static PyObject *no_keywords;
 
+typedef struct {
+    const Variant *variant;
+    PyThreadState *released; /* while this thread does not hold the GIL */
+} Context;
+
 static void release_gil(Runtime *runtime) {
-    if (!runtime->context) runtime->context = PyEval_SaveThread();
+    Context *context = runtime->context;
+    if (!context->released) context->released = PyEval_SaveThread();
+}
+
+static void take_gil(Context *context) {
+    if (context->released) PyEval_RestoreThread(context->released);
+    context->released = NULL;
+}
+
+static int call_library(Runtime *runtime, const int64_t *frame, int64_t number) {
+    Context *context = runtime->context;
+    take_gil(context);
+    PyObject *call = PyTuple_GET_ITEM(context->variant->calls, number);
+    PyObject *none = PyObject_CallFunction(call, "N", frame_bytes(context->variant, frame));
+    Py_XDECREF(none);
+    return none ? STATUS_OK : STATUS_RAISED;
 }
 
 static Outcome run(const Variant *variant, PyObject *const *found, int64_t *frame) {
-    Runtime runtime = {runtime_allocate, runtime_release, runtime_launch, release_gil, NULL, {0, 0, 0}};
+    Context context = {variant, NULL};
+    Runtime runtime = {runtime_allocate, runtime_release, runtime_launch, call_library, release_gil, &context, {0, 0, 0}};
     for (int word = variant->first_buffer; word < variant->last_buffer; word++) frame[word] = 0;
     int status = variant->run(&runtime, frame);
-    if (runtime.context) PyEval_RestoreThread(runtime.context);
+    take_gil(&context);
 
     Outcome outcome = {status == STATUS_CHECK_FAILED ? FAILED : RAISED, NULL, runtime.failure};
     if (status == STATUS_OK && (outcome.result = make_result(variant, found, frame))) outcome.how = RETURNED;

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { STATUS_OK, STATUS_CHECK_FAILED, STATUS_NO_MEMORY, STATUS_TOO_BIG };
+enum { STATUS_OK, STATUS_CHECK_FAILED, STATUS_NO_MEMORY, STATUS_TOO_BIG, STATUS_RAISED };
 enum { MAX_LOOPS = 64, MAX_THREADS = 1024 };
 
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 /* `box` holds a start and a stop for each loop that tasks divide. */
 typedef int (*Kernel)(const int64_t *frame, const int64_t *box, Failure *failure);
 
-/* Compiled code calls the first three members by position. */
+/* Compiled code calls the first four members by position. */
 typedef struct Runtime Runtime;
 struct Runtime {
     /* Stores in `word` the address of a block whose size is the product of the factors. */
@@ -24,6 +24,7 @@ struct Runtime {
     /* `work` is roughly the bytes moved. With `one_each`, no thread is given a second task. */
     int (*launch)(Runtime *, Kernel, const int64_t *frame, const int64_t *extents, int64_t rank, double work,
                   int64_t one_each);
+    int (*call)(Runtime *, const int64_t *frame, int64_t number); /* makes one of the plan's library calls */
     void (*before_long_work)(Runtime *);
     void *context;
     Failure failure;

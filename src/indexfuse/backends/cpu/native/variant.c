@@ -30,8 +30,8 @@ static int unpack_outputs(Variant *self, PyObject *outputs) {
 
 static int unpack(Variant *self, PyObject *args) {
     PyObject *lookups, *outputs, *library;
-    if (!PyArg_ParseTuple(args, "O!O!(iii)OOOO", &PyTuple_Type, &lookups, &PyTuple_Type, &outputs, &self->first_buffer,
-                          &self->last_buffer, &self->words, &self->python_applies, &self->python_run, &self->owner, &library)) {
+    if (!PyArg_ParseTuple(args, "O!O!(iii)OOOO!O", &PyTuple_Type, &lookups, &PyTuple_Type, &outputs, &self->first_buffer,
+                          &self->last_buffer, &self->words, &self->python_applies, &self->python_run, &self->owner, &PyTuple_Type, &self->calls, &library)) {
         return -1;
     }
     self->description = Py_NewRef(args);

@@ -1,0 +1,31 @@
+"""The plan's calls into NumPy, on arrays that are views of the call's buffers."""
+
+from typing import Any
+
+import numpy as np
+
+from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.host import evaluator
+from indexfuse.backends.windows import array_at
+from indexfuse.ir.expr import find
+from indexfuse.ir.plan import Call
+
+
+class LibraryCall:
+    def __init__(self, step: Call, frame: Frame) -> None:
+        self._step, self._frame, self._buffers = step, frame, (*step.operands, step.result)
+        layouts = [expr for buffer in self._buffers for expr in (*buffer.shape, *buffer.strides)]
+        self._leaves, self._layouts = find(layouts, "param", "size"), evaluator(layouts)
+
+    def __call__(self, words: bytes) -> None:
+        known = {
+            leaf: np.frombuffer(words, leaf.dtype.numpy, 1, 8 * self._frame.word(leaf)).item() for leaf in self._leaves
+        }
+        numbers, addresses = iter(self._layouts(known)), np.frombuffer(words, np.int64)
+        arrays: list[Any] = []
+        for buffer in self._buffers:
+            shape, strides = ([next(numbers) for _ in buffer.shape] for _ in range(2))
+            dtype = buffer.dtype.numpy.newbyteorder() if buffer.swapped else buffer.dtype.numpy
+            arrays.append(array_at(int(addresses[self._frame.word(buffer)]), dtype, shape, strides))
+        with np.errstate(all="ignore"):
+            self._step.function(*arrays)

@@ -1,0 +1,154 @@
+"""The less common ufuncs on single elements. Importing this adds them to `scalars.UFUNCS`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir import build
+from indexfuse.ir.build import add, all_of, any_of, apply, bitcast, cast, const, equal, less, multiply, select, subtract
+from indexfuse.ir.dtypes import FLOAT16, FLOAT32, INT32, SIGNED, UNSIGNED, DType
+from indexfuse.ir.expr import Expr
+from indexfuse.ir.operations import ELEMENTARY
+from indexfuse.trace.scalars import ON_HALF_BITS, UFUNCS, truncated_divide
+
+_is_nan, _is_finite, _copysign = UFUNCS[np.isnan], UFUNCS[np.isfinite], UFUNCS[np.copysign]
+
+
+def _rounded(number: float, like: Expr) -> Expr:
+    return const(like.dtype.numpy.type(number).item(), like.dtype)
+
+
+def _sign(a: Expr) -> Expr:
+    negative = build.FALSE if a.dtype.kind == "u" else less(a, 0)
+    return select(_is_nan(a), a, subtract(cast(less(0, a), a.dtype), cast(negative, a.dtype)))
+
+
+def _signbit(a: Expr) -> Expr:
+    return less(bitcast(a, SIGNED[a.dtype.bits]), 0)
+
+
+def _reciprocal(a: Expr) -> Expr:
+    # NumPy divides an integer as a float, and casts the result back.
+    return apply("divide", 1, a) if a.dtype.kind == "f" else truncated_divide(const(1, a.dtype), a)
+
+
+def _ignoring_nan(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr:
+    return select(_is_nan(a), b, select(_is_nan(b), a, UFUNCS[ufunc](a, b)))
+
+
+def _heaviside(a: Expr, at_zero: Expr) -> Expr:
+    return select(_is_nan(a), a, select(equal(a, 0), at_zero, cast(less(0, a), a.dtype)))
+
+
+def _logaddexp(exp: str, scale: float, a: Expr, b: Expr) -> Expr:
+    gap = select(equal(a, b), 0, apply("negative", apply("absolute", subtract(a, b))))
+    return add(build.maximum(a, b), multiply(apply("log1p", apply(exp, gap)), _rounded(scale, a)))
+
+
+def _gcd(a: Expr, b: Expr) -> Expr:
+    return cast(apply("gcd", *[cast(UFUNCS[np.absolute](value), UNSIGNED[a.dtype.bits]) for value in (a, b)]), a.dtype)
+
+
+def _lcm(a: Expr, b: Expr) -> Expr:
+    x, y, common = (cast(value, UNSIGNED[a.dtype.bits]) for value in (*map(UFUNCS[np.absolute], (a, b)), _gcd(a, b)))
+    return cast(multiply(truncated_divide(x, common), y), a.dtype)
+
+
+def _bitwise_count(a: Expr) -> Expr:
+    bits = cast(UFUNCS[np.absolute](a), UNSIGNED[a.dtype.bits])
+    for width in (1, 2, 4, 8, 16, 32)[: bits.dtype.bits.bit_length() - 1]:
+        mask = bits.dtype.high // (2**width + 1)
+        bits = add(apply("bitwise_and", bits, mask), apply("bitwise_and", apply("right_shift", bits, width), mask))
+    return bits
+
+
+def _wide(a: Expr) -> Expr:
+    return cast(a, FLOAT32) if a.dtype.is_half else a
+
+
+def _nextafter(a: Expr, b: Expr) -> Expr:
+    """On the operands' own bits, even if they are half floats."""
+    x, y, bits = _wide(a), _wide(b), UNSIGNED[a.dtype.bits]
+    outward = apply("bitwise_xor", less(x, y), _signbit(a))
+    moved = select(outward, add(bitcast(a, bits), 1), subtract(bitcast(a, bits), 1))
+    smallest = add(apply("bitwise_and", bitcast(b, bits), 1 << bits.bits - 1), 1)
+    stepped = bitcast(select(equal(x, 0), smallest, moved), a.dtype)
+    return select(
+        _is_nan(x),
+        a,
+        select(any_of(_is_nan(y), equal(x, y)), b if a.dtype.bits > 16 else select(_is_nan(y), b, a), stepped),
+    )
+
+
+def _spacing(a: Expr) -> Expr:
+    # For float16 NumPy always looks upward.
+    upward = const(math.inf, a.dtype)
+    toward = upward if a.dtype is FLOAT16 else select(less(_wide(a), 0), -math.inf, upward)
+    return select(_is_finite(_wide(a)), subtract(_wide(_nextafter(a, toward)), _wide(a)), math.nan)
+
+
+def _format(dtype: DType) -> tuple[int, int]:
+    """The digits of the mantissa, and the bias of the exponent."""
+    return (23, 127) if dtype.bits == 32 else (52, 1023)
+
+
+def _frexp(a: Expr) -> tuple[Expr, Expr]:
+    (digits, bias), bits = _format(a.dtype), UNSIGNED[a.dtype.bits]
+    is_subnormal = less(apply("absolute", a), 2.0 ** (1 - bias))
+    normal = bitcast(select(is_subnormal, multiply(a, 2.0**digits), a), bits)
+    field = apply("bitwise_and", apply("right_shift", normal, digits), 2 * bias + 1)
+    mantissa = bitcast(add(normal, apply("left_shift", subtract(bias - 1, field), digits)), a.dtype)
+    exponent = subtract(cast(field, INT32), select(is_subnormal, const(bias - 1 + digits, INT32), bias - 1))
+    is_ordinary = all_of(_is_finite(a), build.not_equal(a, 0))
+    return select(is_ordinary, mantissa, a), select(is_ordinary, exponent, 0)
+
+
+def _ldexp(a: Expr, n: Expr) -> Expr:
+    """In two steps from the mantissa, of which only the last can round."""
+    (digits, bias), (mantissa, exponent) = _format(a.dtype), _frexp(a)
+    total = add(cast(build.minimum(build.maximum(n, -9000), 9000), INT32), exponent)
+    total = build.minimum(build.maximum(total, -bias - 2 * digits), bias + 3)
+    half = apply("right_shift", total, 1)
+    for part in (half, subtract(total, half)):
+        scale = apply("left_shift", cast(add(part, bias), UNSIGNED[a.dtype.bits]), digits)
+        mantissa = multiply(mantissa, bitcast(scale, a.dtype))
+    return mantissa
+
+
+def _modf(a: Expr) -> tuple[Expr, Expr]:
+    whole = apply("trunc", a)
+    return _copysign(select(UFUNCS[np.isinf](a), 0, subtract(a, whole)), a), whole
+
+
+def _scaled(factor: Callable[[Any], Any]) -> Callable[[Expr], Expr]:
+    return lambda a: multiply(a, _rounded(factor(a.dtype.numpy.type(math.pi)), a))
+
+
+ON_HALF_BITS.update((np.nextafter, np.spacing))
+UFUNCS |= {
+    **{getattr(np, op): partial(apply, op) for op in ELEMENTARY},
+    **dict.fromkeys((np.deg2rad, np.radians), _scaled(lambda pi: pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), _scaled(lambda pi: 180 / pi)),
+    np.conjugate: lambda a: a,
+    np.sign: _sign,
+    np.signbit: _signbit,
+    np.reciprocal: _reciprocal,
+    np.float_power: partial(apply, "power"),
+    np.fmax: partial(_ignoring_nan, np.maximum),
+    np.fmin: partial(_ignoring_nan, np.minimum),
+    np.heaviside: _heaviside,
+    np.logaddexp: partial(_logaddexp, "exp", 1),
+    np.logaddexp2: partial(_logaddexp, "exp2", 1 / math.log(2)),
+    np.gcd: _gcd,
+    np.lcm: _lcm,
+    np.bitwise_count: _bitwise_count,
+    np.nextafter: _nextafter,
+    np.spacing: _spacing,
+    np.ldexp: _ldexp,
+    np.frexp: _frexp,
+    np.modf: _modf,
+    np.divmod: lambda a, b: (UFUNCS[np.floor_divide](a, b), UFUNCS[np.remainder](a, b)),
+}

@@ -1,0 +1,83 @@
+"""Arguments described without data. What they leave open is checked in the call, and is never a guard."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from indexfuse.ir.dtypes import BY_NAME
+from indexfuse.ir.expr import MAX_SIZE
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A named size, from `min` to `max` inclusive. Axes whose Dims have one name have one size."""
+
+    __module__ = "indexfuse"
+
+    name: str
+    min: int = 0
+    max: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"A Dim's name must be text, not {self.name!r}")
+        if not 0 <= operator.index(self.min) <= operator.index(self._largest) <= MAX_SIZE:
+            raise ValueError(f"The Dim {self.name!r} needs 0 <= min <= max <= 2**61")
+
+    @property
+    def _largest(self) -> int:
+        return MAX_SIZE if self.max is None else self.max
+
+    @property
+    def _example(self) -> int:
+        return max(self.min, 1) if self.max is None else self.max
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """An array in C order, whose `shape` holds ints and Dims."""
+
+    __module__ = "indexfuse"
+
+    shape: tuple[int | Dim, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        sizes = shape if isinstance(shape, tuple | list) else [shape]
+        object.__setattr__(self, "shape", tuple(s if isinstance(s, Dim) else operator.index(s) for s in sizes))
+        object.__setattr__(self, "dtype", np.dtype(dtype).newbyteorder("="))
+        if any(isinstance(size, int) and size < 0 for size in self.shape):
+            raise ValueError(
+                f"A Spec's sizes cannot be negative, as in {self.shape}. Use an ix.Dim for one that varies."
+            )
+        if self.dtype.name not in BY_NAME:
+            raise TypeError(f"A Spec has the dtype {self.dtype}. Use a bool, integer or real floating dtype.")
+
+    def _example(self) -> Any:
+        """Its memory is never touched."""
+        shape = [size._example if isinstance(size, Dim) else size for size in self.shape]
+        strides = [math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape))]
+        return np.lib.stride_tricks.as_strided(np.empty(1, f"V{self.dtype.itemsize}"), shape, strides).view(self.dtype)
+
+
+@dataclass(frozen=True)
+class AnyNumber:
+    kind: type  # int or float
+
+
+def with_open_numbers(value: Any) -> Any:
+    """Among specs, the types `int` and `float` stand for any number of theirs."""
+    if type(value) in (tuple, list):
+        return type(value)(map(with_open_numbers, value))
+    if type(value) is dict:
+        return {key: with_open_numbers(item) for key, item in value.items()}
+    return AnyNumber(value) if value is int or value is float else value
+
+
+def holds_spec(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return any(map(holds_spec, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Spec)

@@ -88,6 +88,8 @@ class Make(IntEnum):
     FLOAT = 6
     BOOL = 7
     CALL = 8  # `value(tuple)` of the earlier outputs `parts`
+    APPLY = 9  # `value(*tuple)` of those
+    NUMBERS = 10  # a tuple of `rank` of the plan's numbers
 
 
 class Output(NamedTuple):

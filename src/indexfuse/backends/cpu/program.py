@@ -17,7 +17,7 @@ def build_variant(plan: Plan, signature: Signature, owner: Any) -> _native.Varia
     frame = emitted.frame
 
     def in_words(output: Output) -> Output:
-        if output.make in (Make.CONSTANT, Make.FOUND, Make.CALL, Make.VIEW):
+        if output.make not in (Make.FRESH, Make.SCALAR, Make.INT, Make.FLOAT, Make.BOOL):
             return output._replace(first_number=frame.first_number + output.first_number)
         return output._replace(
             source=frame.word(plan.results[output.source]), first_number=frame.descriptions[output.source]

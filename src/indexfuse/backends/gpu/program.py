@@ -132,6 +132,10 @@ class Program:
                 made.append(output.value if output.make is Make.CONSTANT else found[output.source])
             elif output.make is Make.CALL:
                 made.append(output.value(tuple(made[part] for part in output.parts)))
+            elif output.make is Make.APPLY:
+                made.append(output.value(*[made[part] for part in output.parts]))
+            elif output.make is Make.NUMBERS:
+                made.append(numbers[output.first_number :][: output.rank])
             elif output.make is Make.VIEW:
                 made.append(_view(made[output.source], output, numbers[output.first_number :]))
             else:

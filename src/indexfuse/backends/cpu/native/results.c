@@ -68,7 +68,7 @@ static PyObject *make_container(const Output *output, PyObject *const *made) {
     for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(parts); k++) {
         PyTuple_SET_ITEM(parts, k, Py_NewRef(made[PyLong_AsLong(PyTuple_GET_ITEM(output->parts, k))]));
     }
-    Py_SETREF(parts, PyObject_CallOneArg(output->value, parts));
+    Py_SETREF(parts, output->make == MAKE_CALL ? PyObject_CallOneArg(output->value, parts) : PyObject_CallObject(output->value, parts));
     return parts;
 }
 
@@ -90,6 +90,8 @@ static PyObject *make(const Output *output, PyObject *const *made, PyObject *con
         return PyFloat_FromDouble(*(double *)frame[output->source]);
     case MAKE_BOOL:
         return PyBool_FromLong(*(char *)frame[output->source]);
+    case MAKE_NUMBERS:
+        return PyArray_IntTupleFromIntp(output->rank, (npy_intp *)frame + output->first_number);
     default:
         return make_container(output, made);
     }

@@ -5,6 +5,7 @@ python benchmarks/whole_programs.py
 
 import statistics
 import time
+import timeit
 import tracemalloc
 
 import numpy as np
@@ -35,13 +36,14 @@ def measure(function, make_args):
     for a, b in zip(*[r if isinstance(r, tuple) else (r,) for r in (actual, expected)], strict=True):
         assert_agree(a, b)
     times = seconds_per_call((function, theirs), (jitted, ours), (jitted, large))
+    numpys_large = min(timeit.repeat(lambda: function(*large), number=1, repeat=2))
     memory = [numpys_temporaries(function, theirs), *(jitted.explain(*args).temporary_bytes for args in (ours, large))]
     return times[0] / times[1], [
         *map(show_time, times[:2]),
         f"{times[0] / times[1]:.1f}x",
         f"{first_call * 1e3:.0f} ms",
         *(f"{size / 1e6:.1f} MB" for size in memory[:2]),
-        f"{times[2] / times[1]:.1f}x",
+        f"{times[2] / times[1]:.0f}x ({numpys_large / times[0]:.0f}x)",
         f"{memory[2] / memory[1]:.1f}x" if memory[1] else "none",
     ]
 

@@ -69,3 +69,13 @@ def test_integer_division_at_every_magnitude(dtype):
 def test_small_whole_powers_are_exact(device):
     for dtype in ("f4", "f8"):
         check(_applied, np.power, np.arange(-9, 10, dtype=dtype)[:, None], np.arange(8, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_float_remainders_are_exact(dtype):
+    rng = np.random.default_rng(0)
+    b = _samples(rng, dtype, 3000)
+    with np.errstate(over="ignore"):
+        multiples = b * np.round(2 ** rng.uniform(0, 26, len(b))).astype(dtype)
+    for a in (_samples(rng, dtype, 3000), multiples, np.nextafter(multiples, 0)):
+        check(lambda a, b: (np.fmod(a, b), *divmod(a, b)), a, b)

@@ -60,6 +60,11 @@ def test_the_example_matches_numpy_on_real_weights():
     assert "bit for bit" in output_of(sys.executable, ROOT / "examples/gpt2_embedding.py")
 
 
+@pytest.mark.parametrize("name", ["warp_photograph", "graph_attention"])
+def test_the_examples_of_whole_programs(name, tmp_path):
+    assert "as NumPy" in output_of(sys.executable, ROOT / f"examples/{name}.py", cwd=tmp_path)
+
+
 def test_the_thread_count_can_come_from_the_environment():
     info = output_of(sys.executable, "-m", "indexfuse", "info", env=os.environ | {"INDEXFUSE_NUM_THREADS": "5"})
     assert "5 threads" in info

@@ -1,7 +1,9 @@
 """What the scheduler needs to know about each node before it decides anything."""
 
+from collections import defaultdict
+
 from indexfuse.ir.build import axes, loops_of
-from indexfuse.ir.expr import Expr, find, walk
+from indexfuse.ir.expr import Expr, Exprs, find, walk
 from indexfuse.ir.graph import Graph, Input, Map, Node, Nonzero, Reduce, Scatter
 from indexfuse.ir.operations import OPERATIONS
 
@@ -23,6 +25,10 @@ class Lineage:
         # Nodes that run after the commit point if arguments are written in place.
         self.late: set[Node] = {node for chain in self.chains.values() for node in chain}
         self.cost: dict[Node, int] = {}
+        self._ways: dict[Node, set[Exprs]] = defaultdict(set)  # the coordinates at which each is read
+        for node in graph.nodes:
+            for read in find(node.exprs(), "read"):
+                self._ways[read.value].add(read.args)
         for node in graph.nodes:
             if isinstance(node, Scatter) and isinstance(node.base, Input | Scatter):
                 self.overwriter.setdefault(node.base, node)
@@ -43,6 +49,7 @@ class Lineage:
             in_step = expr.args == axes(node.shape) or any(
                 isinstance(read.value, Nonzero) for read in find(expr.args, "read")
             )
+            in_step &= len(self._ways[expr.value]) == 1 or cost <= affordable(expr.value)
             return cost if cost <= CHEAP or (in_step and isinstance(expr.value, Map | Reduce)) else 1
         if expr.op == "fold":
             return _COSTLY

@@ -11,6 +11,7 @@ from indexfuse.ir.kernel import Buffer, Kernel, blocked
 
 NewBuffer = Callable[[DType, Exprs], Buffer]
 
+_ONE_VECTOR = 16  # elements
 _CHUNK_ELEMENTS = 16384
 _MIN_CHUNK_ROWS = 64  # where each chunk gives a row of partial results
 
@@ -80,7 +81,7 @@ def split_at_branches(kernel: Kernel, depth: int = 3) -> list[Kernel]:
             continue
         whole, bound = condition.args
         size = extent(whole)
-        is_one_vector = whole is kernel.loops[-1] and size.op == "const"
+        is_one_vector = whole is kernel.loops[-1] and size.op == "const" and size.value <= _ONE_VECTOR
         if (
             is_one_vector
             or size.variables

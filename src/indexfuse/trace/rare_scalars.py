@@ -107,15 +107,14 @@ def _frexp(a: Expr) -> tuple[Expr, Expr]:
 
 
 def _ldexp(a: Expr, n: Expr) -> Expr:
-    """In two steps from the mantissa, of which only the last can round."""
-    (digits, bias), (mantissa, exponent) = _format(a.dtype), _frexp(a)
-    total = add(cast(build.minimum(build.maximum(n, -9000), 9000), INT32), exponent)
-    total = build.minimum(build.maximum(total, -bias - 2 * digits), bias + 3)
-    half = apply("right_shift", total, 1)
-    for part in (half, subtract(total, half)):
-        scale = apply("left_shift", cast(add(part, bias), UNSIGNED[a.dtype.bits]), digits)
-        mantissa = multiply(mantissa, bitcast(scale, a.dtype))
-    return mantissa
+    """In three steps. If any but the last rounds, the result is zero or infinite anyway."""
+    digits, bias = _format(a.dtype)
+    n = cast(build.minimum(build.maximum(n, 3 - 3 * bias), 3 * bias), INT32)
+    last = build.minimum(build.maximum(n, 1 - bias), bias)
+    first = apply("right_shift", subtract(n, last), 1)
+    for part in (first, subtract(subtract(n, last), first), last):
+        a = multiply(a, bitcast(apply("left_shift", cast(add(part, bias), UNSIGNED[a.dtype.bits]), digits), a.dtype))
+    return a
 
 
 def _modf(a: Expr) -> tuple[Expr, Expr]:

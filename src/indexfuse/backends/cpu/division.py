@@ -1,18 +1,24 @@
-"""Integer division by way of floats. CPUs divide integers one at a time, and floats a vector at a time."""
+"""Quotients and remainders by way of float division, the only kind that CPUs do a vector at a time."""
 
+from typing import Any
+
+from indexfuse.backends.formulas import Real, fallback, leading, with_sign
 from indexfuse.ir import build
 from indexfuse.ir.build import apply, bitcast, cast, const
 from indexfuse.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
-from indexfuse.ir.expr import Expr, intern
+from indexfuse.ir.expr import Expr
 
 _SHIFT = const(1.5 * 2**52, FLOAT64)  # adding it leaves a small whole number in the low bits
 _SMALL = 2**48
 
 
 def lower_division(expr: Expr) -> Expr:
-    if expr.op not in ("truncated_divide", "fmod") or not expr.dtype.is_integer or not expr.variables:
+    if expr.op not in ("truncated_divide", "fmod") or not expr.variables:
         return expr
     a, b = expr.args
+    if a.dtype.kind == "f":
+        left: Expr = _float_remainder(Real(a), Real(b)).expr
+        return left
     if b.op == "const" and a.dtype.bits < 64:
         return expr  # LLVM multiplies by its inverse
     quotient = _wide_quotient(a, b) if a.dtype.bits == 64 else _quotient(a, b)
@@ -43,4 +49,15 @@ def _wide_quotient(a: Expr, b: Expr) -> Expr:
     moved = [cast(build.add(value, _SMALL) if a.dtype is INT64 else value, UINT64) for value in (a, b)]
     is_large = build.not_equal(apply("right_shift", apply("bitwise_or", *moved), 49), 0)
     quick = cast(_as_integer(_ratio(as_real(a), as_real(b))), a.dtype)
-    return intern("fallback", a.dtype, (is_large, quick, a, b), "truncated_divide")
+    exact: Expr = fallback(Real(is_large), Real(quick), lambda a, b: a.truncated_divide(b), Real(a), Real(b)).expr
+    return exact
+
+
+def _float_remainder(a: Any, b: Any) -> Any:
+    """While the quotient is small, its products with each half of the divisor are exact, and so is what is left."""
+    x, y = a.absolute().to(FLOAT64), b.absolute().to(FLOAT64)
+    times = (a / b).absolute().trunc().to(FLOAT64)
+    left = x - times * y if a.dtype is FLOAT32 else x - times * leading(y) - times * (y - leading(y))
+    left = (left < 0).pick(left + y, left)  # the division rounded up to a whole number
+    is_exact = (times < 2.0**23) & (left.absolute() < y)
+    return fallback(is_exact.invert(), with_sign(left.to(a.dtype), a), lambda a, b: a.fmod(b), a, b)

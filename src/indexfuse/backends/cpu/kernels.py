@@ -4,7 +4,7 @@
 site and two numbers in `failure`, and returns 1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,6 +14,7 @@ from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.nest import Nest
 from indexfuse.backends.cpu.target import Target
 from indexfuse.backends.cpu.values import Values
+from indexfuse.ir.build import TRUE
 from indexfuse.ir.expr import Expr, extent
 
 _BOX = Value("%box", "ptr")
@@ -34,7 +35,7 @@ class _Emitter:
         self._values = Values(function, frame, partial(reductions.reduce, dict(nest.reduction_widths)))
         kernel = nest.kernel
         self._values.written = kernel.target.value if kernel.target else None
-        self._values.ahead = nest.lookahead.offsets if nest.lookahead else {}
+        self._values.lookahead = nest.lookahead
         self._loops = tuple(loop for loop in kernel.loops if loop is not nest.column)
         deciding = kernel.where.variables | {kernel.counter and kernel.counter.loop}
         deepest = max((k + 1 for k, loop in enumerate(kernel.loops) if loop in deciding), default=0)
@@ -81,7 +82,7 @@ class _Emitter:
         if loop is nest.row:
             self._vector_loops(depth, start, stop)
             return
-        with self._owned_points(loop, stop) if nest.owned and not depth else self._points(loop, start, stop):
+        with self._sifted(loop, stop, nest.sieve) if nest.sieve and not depth else self._points(loop, start, stop):
             self.level(depth + 1)
 
     def _look_ahead(self, loop: Expr, position: Value, stop: Value, listed: Value | None = None) -> None:
@@ -102,24 +103,36 @@ class _Emitter:
             yield
 
     @contextmanager
-    def _owned_points(self, loop: Expr, stop: Value) -> Iterator[None]:
-        """The points whose destination is in this task's range, in order. Listing them first avoids a branch."""
-        assert self._nest.owned
-        function, listed = self._function, self._function.stack(f"[{_BATCH} x i64]")
-        low, length = self._box(0), function.binary("sub", self._box(1), self._box(0))
-        with function.loop(constant(0), stop, _BATCH) as first:
+    def _sifted(self, loop: Expr, stop: Value, sieve: Expr) -> Iterator[None]:
+        """The points that are this task's to do, in order. Listing them first avoids a branch."""
+        function, listed, owned = self._function, self._function.stack(f"[{_BATCH} x i64]"), self._nest.owned
+
+        def keep(start: Value, end: Value, from_list: bool, test: Callable[[], Value]) -> Value:
             found = Variable(function, constant(0))
+            with function.when(function.binary("icmp slt", start, end)), function.loop(start, end) as position:
+                point, count = self._entry(listed, position) if from_list else position, found.get()
+                self._values.bind(loop, point)
+                function.store(point, function.address(listed, count, "i64"))
+                found.set(function.binary("add", count, function.convert("zext", test(), "i64")))
+            return found.get()
+
+        def owns() -> Value:
+            assert owned
+            place, length = (
+                function.binary("sub", end, self._box(0)) for end in (self._values.of(owned[0]), self._box(1))
+            )
+            return function.binary("icmp ult", place, length)
+
+        with function.loop(constant(0), stop, _BATCH) as first:
             end = function.intrinsic("smin", function.binary("add", first, constant(_BATCH)), stop)
-            with function.loop(first, end) as position:
-                self._values.bind(loop, position)
-                owns = function.binary(
-                    "icmp ult", function.binary("sub", self._values.of(self._nest.owned[0]), low), length
-                )
-                count = found.get()
-                function.store(position, function.address(listed, count, "i64"))
-                found.set(function.binary("add", count, function.convert("zext", owns, "i64")))
-            count = found.get()
-            with function.range(constant(0), count) as position:
+            count = keep(first, end, False, owns if sieve is TRUE else partial(self._values.of, sieve))
+            if owned and sieve is not TRUE:
+                count = keep(constant(0), count, True, owns)
+            # Guarded, since what the sieve leaves out must not be checked.
+            with (
+                function.when(function.binary("icmp sgt", count, constant(0))),
+                function.loop(constant(0), count) as position,
+            ):
                 self._values.bind(loop, self._entry(listed, position))
                 self._look_ahead(loop, position, count, listed)
                 yield
@@ -151,6 +164,7 @@ class _Emitter:
         tile = values.tile
         span = tile.span(kernel.target, kernel.value, kernel.where)
         value = values.spread(kernel.value, span)
-        values.prefetch(kernel.target, to_write=True)
+        if kernel.target not in kernel.loads():
+            values.prefetch(kernel.target, to_write=True)
         mask = values.spread(tile.mask, span) if tile.mask else None
         memory.store(function, values.place(kernel.target, span), value, mask)

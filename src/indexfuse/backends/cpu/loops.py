@@ -38,7 +38,7 @@ def flatten(kernel: Kernel, has_float16: bool) -> Kernel:
     if kernel.op and kernel.target:
         kernel = replace(kernel, value=kernel.combined(kernel.target), op=None)
     kernel = kernel.rewritten(build.rewriter(lower)).rewritten(build.rewriter(_simplify_reduction))
-    return _merge_loops(_reorder(kernel))
+    return _merge_loops(_reorder(_undivided(kernel)))
 
 
 def step_along(load: Expr, loop: Expr) -> Expr | None:
@@ -65,6 +65,25 @@ def _best_last(loops: Exprs, movable: Exprs, loads: list[Expr]) -> Exprs:
     others = [loop for loop in loops if loop is not best]
     # If the first axis is the fastest, the layout is most likely Fortran's.
     return (*(others[::-1] if best is loops[0] and movable == loops else others), best)
+
+
+def _undivided(kernel: Kernel) -> Kernel:
+    """A loop over a flattened array becomes one over its rows and one along them, so a row's work is shared."""
+    for division in find(kernel.exprs(), "quot") if not kernel.counter else ():
+        flat, length = division.args
+        if flat not in kernel.loops or length.op != "const" or length.value < 2:
+            continue
+        if build.rem(extent(flat), length) is ZERO:
+            pair = (
+                build.loop(f"{flat.value}_row", build.quot(extent(flat), length)),
+                build.loop(f"{flat.value}_in", length),
+            )
+            place = kernel.loops.index(flat)
+            body = replace(kernel, loops=(), ordered=frozenset())
+            body = body.rewritten(build.substituter({flat: build.ravel(pair, tuple(map(extent, pair)))}))
+            ordered = kernel.ordered - {flat} | set(pair if flat in kernel.ordered else ())
+            return replace(body, loops=(*kernel.loops[:place], *pair, *kernel.loops[place + 1 :]), ordered=ordered)
+    return kernel
 
 
 def _reorder(kernel: Kernel) -> Kernel:

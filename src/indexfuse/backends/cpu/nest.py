@@ -14,6 +14,8 @@ from indexfuse.ir.operations import OPERATIONS
 from indexfuse.ir.polynomial import add_all, multiply_all, split_by, terms
 
 _SHORT_AXIS = 16
+_HEAVY_POINT = 128
+_MANY_LOADS = 8
 _PREFETCH_BYTES = 4096
 _MAX_PREFETCH_STEPS = 16
 
@@ -26,6 +28,7 @@ class Lookahead:
     later: Expr  # a variable for the point `distance` steps further along that loop
     distance: Expr
     offsets: dict[Expr, Expr]  # for a load or the target: its offset at the later point
+    of_rows: bool  # then only whole vectors prefetch
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Nest:
     reduction_widths: tuple[tuple[Expr, int], ...] = ()  # reductions with a vector along their own last loop
     # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
     owned: tuple[Expr, Expr] | None = None
+    # The first loop runs over a list of the points that pass this test, and that the thread owns.
+    sieve: Expr | None = None
     lookahead: Lookahead | None = None
 
 
@@ -53,7 +58,11 @@ def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nes
     nest = Nest(kernel, shared, _work(kernel))
     if rarely_run:
         return nest
-    nest = replace(nest, owned=_owned(kernel))
+    if len(kernel.loops) > 1 and kernel.ordered == {kernel.loops[0]} >= kernel.where.variables and not kernel.counter:
+        owned = _owned(kernel)
+        if owned or kernel.where is not TRUE:
+            sieve, kernel = kernel.where, replace(kernel, where=TRUE)
+            nest = replace(nest, kernel=kernel, owned=owned, sieve=sieve)
     return _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
 
 
@@ -86,11 +95,10 @@ def _is_short(loop: Expr) -> bool:
 
 
 def _owned(kernel: Kernel) -> tuple[Expr, Expr] | None:
-    """Worth it where each point writes a row, as every thread has to read all the indices."""
-    if len(kernel.loops) < 2 or kernel.ordered != {kernel.loops[0]} or kernel.where is not TRUE or not kernel.target:
-        return None
+    """Worth it where each point has much to do, as every thread has to read all the indices."""
     first, row = kernel.loops[0], build.volume(kernel.loops[1:])
-    if row.op == "const" and row.value < _SHORT_AXIS:
+    work = build.multiply(row, _weight((kernel.value,)))
+    if not kernel.target or (work.op == "const" and row.value < _SHORT_AXIS and work.value < _HEAVY_POINT):
         return None
     atoms = [atom for product in terms(kernel.target.args[0]) for atom in product]
     picked = [atom for atom in atoms if atom.op in ("index", "clamp") and atom.variables == {first}]
@@ -102,8 +110,12 @@ def _owned(kernel: Kernel) -> tuple[Expr, Expr] | None:
 def _lookahead(kernel: Kernel) -> Lookahead | None:
     binders = [loop for reduction in find(kernel.exprs(), "reduce") for loop in reduction.args[2:]]
     rows = [load for load in accesses(kernel) if _picks_rows(load, (*kernel.loops[-1:], *binders))]
+    of_rows = bool(rows)
+    if not rows and kernel.ordered and len(kernel.loads()) >= _MANY_LOADS:
+        # The processor's own window holds too few such points to overlap their misses.
+        rows = [load for load in accesses(kernel) if _is_picked(load)]
     picking = {v for load in rows for index in find([load], "index", "clamp") for v in index.variables}
-    loop = next((loop for loop in reversed(kernel.loops) if loop in picking), None)
+    loop = next((loop for loop in reversed(kernel.loops) if loop in picking and not _is_short(loop)), None)
     if loop is None or kernel.where is not TRUE:
         return None
     later = build.variable("later", extent(loop))
@@ -113,13 +125,16 @@ def _lookahead(kernel: Kernel) -> Lookahead | None:
     row_bytes = build.multiply(multiply_all(map(_largest, inner)), rows[0].dtype.itemsize)
     distance = build.minimum(build.add(build.quot(_PREFETCH_BYTES, row_bytes), 1), _MAX_PREFETCH_STEPS)
     offsets = {load: ahead(load.args[0]) for load in rows if loop in load.variables}
-    return Lookahead(loop, later, distance, offsets) if not any(extent(v).variables for v in binders) else None
+    return Lookahead(loop, later, distance, offsets, of_rows) if not any(extent(v).variables for v in binders) else None
+
+
+def _is_picked(load: Expr) -> bool:
+    indices = find([load], "index", "clamp")
+    return bool(indices) and not any(find(index.args, "index", "clamp", "reduce", "carried") for index in indices)
 
 
 def _picks_rows(load: Expr, innermost: Exprs) -> bool:
-    indices = find([load], "index", "clamp")
-    simple = not any(find(index.args, "index", "clamp", "reduce", "carried") for index in indices)
-    return bool(indices) and simple and any(step_along(load, v) is build.const(load.dtype.itemsize) for v in innermost)
+    return _is_picked(load) and any(step_along(load, v) is build.const(load.dtype.itemsize) for v in innermost)
 
 
 def _width(exprs: Exprs, loop: Expr, target: Target, vectors: int = 1) -> int:

@@ -13,6 +13,7 @@ from indexfuse.backends.cpu.arithmetic import cast, element_type, operate
 from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant, constants
 from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.memory import Place
+from indexfuse.backends.cpu.nest import Lookahead
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.expr import Expr, Exprs, extent, intern, needs_valid_position, operations_in
@@ -69,7 +70,7 @@ class Values:
     def __init__(self, function: Function, frame: Frame, reduce: "Callable[[Values, Expr], Value]") -> None:
         self.function, self._frame, self._reduce = function, frame, reduce
         self.written: Buffer | None = None  # loads of it stay where they are
-        self.ahead: dict[Expr, Expr] = {}  # for a load, an offset to prefetch
+        self.lookahead: Lookahead | None = None
         self.bind(Tile, Tile())
 
     def bind(self, key: object, value: object) -> None:
@@ -140,6 +141,8 @@ class Values:
         if expr.op == "load":
             offset = self._split(expr.args[0])
             return (*offset.uniform, offset.varying) if offset.varying else offset.uniform
+        if expr.op == "fallback":
+            return expr.args[:2]
         assert expr.op != "var", "a variable is used outside its loop"
         return () if expr.op == "reduce" else expr.args[2].args[2:] if expr.op == "fold" else expr.args
 
@@ -160,6 +163,10 @@ class Values:
                 return (
                     self._reduce(self, expr) if op == "reduce" else (self._fold if op == "fold" else self._valid)(expr)
                 )
+        if op == "fallback":
+            return self._fallback(expr)
+        if op == "again":
+            return self.of(expr.args[0])._replace(level=function.depth)
         span = self.tile.span(expr)
         args = [self.spread(arg, span) for arg in expr.args]
         if op == "select":
@@ -168,20 +175,18 @@ class Values:
             return cast(function, args[0], expr.args[0].dtype, expr.dtype)
         if op == "bitcast":
             return function.convert("bitcast", args[0], element_type(expr.dtype))
-        if op == "fallback":
-            return self._fallback(expr, *args)
         if len(args) <= 2 or op == "multiply_add":
             return operate(function, op, expr.args[0].dtype, *args)
         # The terms that change least are combined first, so that their sum leaves the inner loops.
         return reduce(lambda a, b: operate(function, op, expr.dtype, a, b), sorted(args, key=lambda arg: arg.level))
 
-    def _fallback(self, expr: Expr, condition: Value, quick: Value, *operands: Value) -> Value:
-        function = self.function
-        with function.at(max(value.level for value in (condition, quick, *operands))):
-            result = Variable(function, quick)
-            with function.when(function.any(condition), rare=True):
-                here = [value._replace(level=function.depth) for value in operands]
-                result.set(function.select(condition, operate(function, expr.value, expr.dtype, *here), quick))
+    def _fallback(self, expr: Expr) -> Value:
+        function, span = self.function, self.tile.span(expr)
+        is_rare, usual = (self.spread(arg, span) for arg in expr.args[:2])
+        with function.at(max(is_rare.level, usual.level, self._level(expr))):
+            result = Variable(function, usual)
+            with function.when(function.any(is_rare), rare=True):
+                result.set(function.select(is_rare, self.spread(expr.args[2], span), usual))
             return result.get()
 
     def _fold(self, expr: Expr) -> Value:
@@ -277,5 +282,6 @@ class Values:
         return Place(load.value, base, offsets, varying, offset.scale)
 
     def prefetch(self, load: Expr, *, to_write: bool = False) -> None:
-        if load in self.ahead and self.tile.span(load) != (1, 1):
-            memory.prefetch(self.function, self.place(load, at=self.ahead[load]), to_write=to_write)
+        ahead = self.lookahead
+        if ahead and load in ahead.offsets and (self.tile.span(load) != (1, 1) or not ahead.of_rows):
+            memory.prefetch(self.function, self.place(load, at=ahead.offsets[load]), to_write=to_write)

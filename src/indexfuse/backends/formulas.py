@@ -1,0 +1,140 @@
+"""What the formulas of `elementary` are written in: Exprs with operators, polynomials, and a way round rare cases.
+
+Two more operations come from here:
+
+    fallback  `args[1]`, but `args[2]` where `args[0]` holds. That is rare, so `args[2]` is evaluated only then
+    again     `args[0]`, as an operand of such a rare value; it keeps what is built on it inside the branch
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from functools import cache, partial
+from typing import Any
+
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import FLOAT32, FLOAT64, UNSIGNED, DType
+from indexfuse.ir.expr import Expr, intern
+
+
+class Real:
+    """An Expr with operators. It may hold a float's bits, or a condition."""
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr, self.dtype = expr, expr.dtype
+
+    def like(self, value: "Real | float") -> Any:
+        """A number takes this one's type."""
+        if isinstance(value, Real):
+            return value
+        return Real(build.const(self.dtype.numpy.type(value).item(), self.dtype))
+
+    def apply(self, op: str, *others: "Real | float") -> "Real":
+        return Real(build.apply(op, self.expr, *[self.like(other).expr for other in others]))
+
+    def pick(self, if_true: "Real | float", if_false: "Real | float") -> "Real":
+        typed = if_true if isinstance(if_true, Real) else if_false
+        assert isinstance(typed, Real)
+        return Real(build.select(self.expr, typed.like(if_true).expr, typed.like(if_false).expr))
+
+    def to(self, dtype: DType) -> Any:
+        return Real(build.cast(self.expr, dtype))
+
+    def bits(self) -> "Real":
+        return Real(build.bitcast(self.expr, UNSIGNED[self.dtype.bits]))
+
+    def real(self) -> "Real":
+        return Real(build.bitcast(self.expr, FLOAT32 if self.dtype.bits == 32 else FLOAT64))
+
+    def times_plus(self, factor: "Real | float", term: "Real | float") -> "Real":
+        return self.apply("multiply_add", factor, term)
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self.apply, name)
+
+
+def _define_operators() -> None:
+    def method(op: str, swapped: bool) -> Callable[[Real, Any], Any]:
+        return lambda a, b: a.like(b).apply(op, a) if swapped else a.apply(op, b)
+
+    names = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "lshift": "left_shift"}
+    names |= {"rshift": "right_shift", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+    for name, op in names.items():
+        setattr(Real, f"__{name}__", method(op, False))
+        setattr(Real, f"__r{name}__", method(op, True))
+    for name, op, swapped in (("lt", "less", False), ("gt", "less", True)):
+        setattr(Real, f"__{name}__", method(op, swapped))
+
+
+_define_operators()
+
+
+def fallback(is_rare: Any, usual: Any, general: Callable[..., Any], *operands: Any) -> Any:
+    rare = general(*[Real(intern("again", operand.dtype, (operand.expr,))) for operand in operands])
+    return Real(intern("fallback", usual.dtype, (is_rare.expr, usual.expr, rare.expr)))
+
+
+def by_type(x: Any, single: Any, double: Any) -> Any:
+    return single if x.dtype.bits == 32 else double
+
+
+def digits(x: Any) -> int:
+    """Of the mantissa."""
+    return int(by_type(x, 23, 52))
+
+
+def bias(x: Any) -> int:
+    return int(by_type(x, 127, 1023))
+
+
+def with_sign(magnitude: Any, like: Any) -> Any:
+    return (magnitude.bits() ^ (like.bits() & 1 << like.dtype.bits - 1)).real()
+
+
+def leading(x: Any) -> Any:
+    """The first half of its digits. The product of two such is exact."""
+    return (x.bits() >> by_type(x, 12, 27) << by_type(x, 12, 27)).real()
+
+
+def nearest(x: Any, scale: float) -> tuple[Any, Any]:
+    """`x * scale` rounded to a whole number: as a float, and in two's complement."""
+    shift = x.like(1.5 * 2 ** digits(x))
+    shifted = x.times_plus(scale, shift)
+    return shifted - shift, shifted.bits() - shift.bits()
+
+
+def pieces(number: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that add up to it. All but the last are so short that their products with a small integer are exact."""
+    found = []
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(number)[1] - bits)
+        found.append(float(round(number / unit) * unit))
+        number -= Fraction(found[-1])
+    return [*found, float(number)]
+
+
+def series(x: Any, term: Callable[[int], Fraction], low: float, high: float, error: float) -> Any:
+    """The sum of `term(k) * x**k` for x from `low` to `high`, to within `error`."""
+    coefficients = _shortened(term, low, high, error)
+    # In powers of x squared first, which halves the chain of dependent steps.
+    pairs = [x.times_plus(b, a) for a, b in zip(coefficients[::2], coefficients[1::2], strict=False)]
+    *earlier, total = pairs + [x.like(coefficients[-1])] * (len(coefficients) % 2)
+    for pair in reversed(earlier):
+        total = total.times_plus(x * x, pair)
+    return total
+
+
+@cache
+def _shortened(term: Callable[[int], Fraction], low: float, high: float, error: float) -> list[float]:
+    """Takes off the highest power, as a multiple of a Chebyshev polynomial, for as long as the error allows."""
+    reach, a, b = max(-low, high), Fraction(round(low * 1024), 1024), Fraction(math.ceil(high * 1024), 1024)
+    count = next(k for k in range(2, 99) if abs(term(k)) * reach**k < error / 16)
+    coefficients, line = [term(k) for k in range(count)], [-(a + b) / (b - a), 2 / (b - a)]
+    chebyshev, zero = [[Fraction(1)], line], Fraction(0)
+    while len(chebyshev) < count:
+        before, last = chebyshev[-2:]
+        parts = zip([*last, zero], [zero, *last], [*before, zero, zero], strict=True)
+        chebyshev.append([2 * (line[0] * p + line[1] * q) - r for p, q, r in parts])
+    while (error := error - float(abs(scale := coefficients[-1] / chebyshev[-1][-1]))) > 0:
+        coefficients = [c - scale * t for c, t in zip(coefficients, chebyshev.pop(), strict=True)][:-1]
+    return list(map(float, coefficients))

@@ -22,7 +22,7 @@ MAX_ELEMENTS = 2_000_000
 def _spread(value, target, key):
     if isinstance(target, np.ndarray) and not target.flags.writeable:
         raise ValueError("NumPy's ufunc.at forgets to refuse a read-only array")
-    return np.broadcast_to(value, target[key].shape).copy()
+    return np.broadcast_to(value, target[key].shape).copy() if isinstance(target, np.ndarray) else value
 
 
 # Where NumPy leaves a result open, the reference is given what we define: operands are copied first, in C order,

@@ -7,8 +7,9 @@ from indexfuse._array import Array, asarray
 from indexfuse._devices import devices, get_num_threads, set_num_threads
 from indexfuse._errors import DeviceError, TraceError
 from indexfuse._failures import synchronize
+from indexfuse._gradients import grad, vjp
 from indexfuse._jit import jit
-from indexfuse._operations import add, div, embedding, index_select, mul, sub
+from indexfuse._operations import add, div, embedding, from_torch, index_select, mul, sub
 from indexfuse.trace.specs import Dim, Spec
 
 __version__ = "0.1.0"
@@ -24,11 +25,14 @@ __all__ = [
     "devices",
     "div",
     "embedding",
+    "from_torch",
     "get_num_threads",
+    "grad",
     "index_select",
     "jit",
     "mul",
     "set_num_threads",
     "sub",
     "synchronize",
+    "vjp",
 ]

@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
-import numpy as np
-
 from indexfuse import _pipeline
 from indexfuse._devices import check_name, device_for, gpu
 from indexfuse._errors import TraceError
@@ -17,9 +15,10 @@ from indexfuse._explain import Explanation, explain
 from indexfuse._failures import Checks, deferred
 from indexfuse._recompiling import RecompileWatch
 from indexfuse.backends.cpu import _native
-from indexfuse.ir.signature import host_array
+from indexfuse.trace.arguments import is_array
 from indexfuse.trace.functions import Inlined
 from indexfuse.trace.location import describe_line
+from indexfuse.trace.recording import is_tracing
 from indexfuse.trace.specs import holds_spec, with_open_numbers
 from indexfuse.trace.tracer import Trace, trace
 
@@ -85,7 +84,9 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         specialise = len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED
-        return trace(self._function, args, kwargs, specialise, on_host=self._device in (None, "cpu"))
+        return trace(
+            self._function, args, kwargs, specialise, on_host=self._device in (None, "cpu"), device=self._device
+        )
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: int, misses: int) -> None:
         with _compiling:
@@ -153,7 +154,9 @@ class Operation(Jitted[P, R]):
 
 
 def _types_of(args: tuple[Any, ...]) -> Hashable:
-    return tuple((value.dtype, value.ndim) for value in map(host_array, args) if isinstance(value, np.ndarray))
+    return tuple(
+        (str(getattr(value, "dtype", None)), getattr(value, "ndim", None)) for value in args if is_array(value)
+    )
 
 
 @overload
@@ -182,6 +185,8 @@ def jit(f: Any = None, *, device: str | None = None, deterministic: bool = True,
         return functools.partial(jit, device=device, deterministic=deterministic, errors=errors)
     if isinstance(f, staticmethod | classmethod):
         return type(f)(Jitted(f.__func__, device, errors))
+    if is_tracing():
+        return f
     if not callable(f):
         raise TypeError(f"jit takes a function, not {type(f).__name__}")
     return Jitted(f, device, errors)

@@ -1,24 +1,33 @@
 """ATen's named operations. Each is a jitted function, so it works on its own and inside `jit` alike."""
 
+import importlib
 from typing import Any
 
 import numpy as np
 
 from indexfuse._jit import Operation
 from indexfuse.ir import build
-from indexfuse.trace.array import TracedArray, scalar_type
+from indexfuse.trace.array import TracedArray
 from indexfuse.trace.broadcasting import broadcast_shapes, ensure_equal
 from indexfuse.trace.conversion import as_array, integer_value
-from indexfuse.trace.library.elementwise import apply_ufunc, elementwise, operand, output_array, promoted, typed
-from indexfuse.trace.library.selection import take_along
+from indexfuse.trace.library.elementwise import (
+    apply_ufunc,
+    operand,
+    output_array,
+    promoted,
+    truncated_quotient,
+    typed,
+)
+from indexfuse.trace.library.selection import look_up_rows, take_along
 from indexfuse.trace.library.shapes import axis_index
 from indexfuse.trace.numbers import is_number, number_type
+from indexfuse.trace.protocols import contents_of, like
 from indexfuse.trace.recording import current
-from indexfuse.trace.scalars import truncated_divide
+from indexfuse.trace.standins import torch_rules
 
 
 def _indices(value: Any) -> TracedArray:
-    indices = as_array(value, np.dtype(np.intp) if isinstance(value, list) and not value else None)
+    indices = as_array(contents_of(value), np.dtype(np.intp) if isinstance(value, list) and not value else None)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"indices must be of an integer type, not {indices.dtype}")
     return indices
@@ -32,29 +41,39 @@ def index_select(x: Any, dim: int, index: Any) -> Any:
     array([[2, 0],
            [5, 3]])
     """
-    array, indices = as_array(x), _indices(index)
+    array, indices = as_array(contents_of(x)), _indices(index)
     if indices.ndim > 1:
         raise IndexError(f"index must be 1-D, not {indices.ndim}-D")
-    return take_along(array, indices if indices.ndim else indices[None], axis_index(dim, array.ndim), wraps=False)
+    taken = take_along(array, indices if indices.ndim else indices[None], axis_index(dim, array.ndim), wraps=False)
+    return like(x, taken)
 
 
 @Operation
 def embedding(weight: Any, indices: Any, *, padding_idx: int | None = None) -> Any:
     """The rows of the 2-D `weight` that `indices`, of any rank, list. A negative index is an IndexError.
 
-    As in PyTorch, `padding_idx` must name a row, and does not change the values that are looked up.
+    As in PyTorch, `padding_idx` must name a row, and does not change the values. That row gets no gradient.
 
     >>> embedding(np.arange(6).reshape(3, 2), np.array([[2], [0]])).shape
     (2, 1, 2)
     """
-    table = as_array(weight)
+    table = as_array(contents_of(weight))
     if table.ndim != 2:
         raise ValueError(f"weight must be 2-D, not {table.ndim}-D")
     if padding_idx is not None:
         row, rows = integer_value(padding_idx), table.sizes[0]
         inside = build.between(row, build.subtract(0, rows), build.subtract(rows, 1))
         current().ensure(inside, IndexError, "padding_idx {0} is out of bounds for {1} rows", row, rows)
-    return take_along(table, _indices(indices), 0, wraps=False)
+    return like(weight, look_up_rows(table, _indices(indices), padding_idx))
+
+
+def _has_tensor(*values: Any) -> bool:
+    return any(contents_of(value) is not value for value in values)
+
+
+def _by_torch(name: str, a: Any, b: Any, out: Any, **options: Any) -> Any:
+    _exact_output(*map(contents_of, (out, a, b)))
+    return torch_rules().call(name, a, b, out=out, **options)
 
 
 def _exact_output(out: Any, a: Any, b: Any) -> TracedArray | None:
@@ -70,6 +89,8 @@ def _exact_output(out: Any, a: Any, b: Any) -> TracedArray | None:
 
 
 def _scaled(ufunc: np.ufunc, a: Any, b: Any, alpha: Any, out: Any) -> Any:
+    if _has_tensor(a, b):
+        return _by_torch("add" if ufunc is np.add else "sub", a, b, out, alpha=alpha)
     target = _exact_output(out, a, b)
     if type(alpha) is not int or alpha != 1:
         dtype = promoted(operand(a), operand(b))
@@ -98,6 +119,8 @@ def sub(a: Any, b: Any, *, alpha: float = 1, out: Any = None) -> Any:
 @Operation
 def mul(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a * b`, broadcast."""
+    if _has_tensor(a, b):
+        return _by_torch("mul", a, b, out)
     return apply_ufunc(np.multiply, a, b, out=_exact_output(out, a, b))
 
 
@@ -110,17 +133,22 @@ def div(a: Any, b: Any, *, rounding_mode: str | None = None, out: Any = None) ->
     """
     if rounding_mode not in (None, "trunc", "floor"):
         raise ValueError(f"rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+    if _has_tensor(a, b):
+        return _by_torch("div", a, b, out, rounding_mode=rounding_mode)
     target = _exact_output(out, a, b)
     if rounding_mode != "trunc":
         return apply_ufunc(np.floor_divide if rounding_mode else np.divide, a, b, out=target)
     operands = [operand(a), operand(b)]
     dtype = np.promote_types(promoted(*operands), np.int8) if promoted(*operands).kind == "b" else promoted(*operands)
-    kind = scalar_type(dtype)
-    if not kind.is_integer:
-        return apply_ufunc(np.trunc, apply_ufunc(np.divide, a, b), out=target)
-    quotient = elementwise(
-        [typed(value, dtype) for value in operands],
-        lambda _, elements: truncated_divide(*[build.convert(element, kind) for element in elements]),
-        dtype,
+    return apply_ufunc(
+        np.positive, truncated_quotient(typed(operands[0], dtype), typed(operands[1], dtype), dtype), out=target
     )
-    return apply_ufunc(np.positive, quotient, out=target)
+
+
+def from_torch(program: Any, *, device: str | None = None, layout: str | None = None) -> Any:
+    """A jitted function that does what a `torch.export.ExportedProgram` does, in ATen or in the Edge dialect.
+
+    It takes any kind of array. With `device="vulkan"` the weights go there once, and `layout` is that of the
+    weights and of arguments from the host.
+    """
+    return importlib.import_module("indexfuse.torch.programs").from_torch(program, device, layout)

@@ -10,8 +10,10 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
 from indexfuse.backends.formulas import (
-    Real,
     bias,
     by_type,
     digits,
@@ -19,10 +21,12 @@ from indexfuse.backends.formulas import (
     leading,
     nearest,
     pieces,
+    polynomial,
     series,
     with_sign,
 )
 from indexfuse.ir.expr import Expr
+from indexfuse.ir.real import Real
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _PI = Fraction("3.141592653589793238462643383279502884197169399375105820974944")
@@ -37,6 +41,7 @@ _TERMS: dict[str, Callable[[int], Fraction]] = {
     "cos": lambda k: Fraction((-1) ** (k + 1), math.factorial(2 * k + 2)),
     "atan": lambda k: Fraction((-1) ** (k + 1), 2 * k + 3),
     "asin": lambda k: Fraction(math.comb(2 * k + 2, k + 1), 4 ** (k + 1) * (2 * k + 3)),
+    "erf": lambda k: Fraction((-1) ** k, math.factorial(k) * (2 * k + 1)),
     "cbrt": lambda k: math.prod((Fraction(1, 3) - j for j in range(k + 1)), start=Fraction(1, math.factorial(k + 1))),
 }
 
@@ -255,6 +260,19 @@ def _hypot(a: Any, b: Any) -> Any:
     return (a.absolute().equal(math.inf) | b.absolute().equal(math.inf)).pick(math.inf, length)
 
 
+def _scaled_erfc(t: Any) -> Any:
+    """`erfc(x) * exp(x * x)`, which is smooth, for the x from 0.5 to 6 whose `(x - 2) / (x + 2)` is t."""
+    x = 2 * (1 + t) / (1 - t)
+    return np.vectorize(math.erfc)(x) * np.exp(x * x)
+
+
+def _erf(x: Any) -> Any:
+    a = _within(x.absolute(), 6)
+    fitted = Chebyshev.interpolate(_scaled_erfc, by_type(x, 8, 18), (-0.6, 0.5)).convert(kind=Polynomial)
+    tail = polynomial((a - 2) / (a + 2), list(fitted.coef)) * _exp((a * a).negative())
+    return (a < 0.5).pick(x * _sum("erf", x * x, 0, 0.25, 0.5) * (2 / math.sqrt(math.pi)), with_sign(1 - tail, x))
+
+
 def _log_times(x: Any, y: Any, is_normal: bool) -> tuple[Any, Any, Any]:
     """`log(x) * y` in two parts, as it needs more digits than the type has; and a measure of its error."""
     m, e = _split_log(x, is_normal)
@@ -305,6 +323,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "arcsin": _arcsin,
     "arccos": _arccos,
     "hypot": _hypot,
+    "erf": _erf,
 }
 _BRANCHING: dict[str, Callable[..., Any]] = {
     "exp2": _exp2,

@@ -86,6 +86,11 @@ class Blank(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Leaf(Map):
+    """A copy of something that is differentiated with respect to. Nothing sees through it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Library(Node):
     """What `function(*arguments, result)` leaves in the result: work that the arrays' own library does best."""
 
@@ -204,12 +209,14 @@ class Graph:
     writes: tuple[tuple[Input, Node], ...]  # what each written argument holds in the end
     numbers: Exprs  # scalars that the caller needs to build its return value
 
-    def substituted(self, replacements: Mapping[Expr, Expr]) -> "Graph":
+    def substituted(self, replacements: Mapping[Expr, Expr], *, keep_detached: bool = False) -> "Graph":
         """With params replaced by what the guards say they equal, and without the nodes that nothing needs."""
         nodes: dict[Node, Node] = {}
 
         def relink(expr: Expr) -> Expr:
-            return intern(expr.op, expr.dtype, expr.args, nodes[expr.value]) if expr.op in ("read", "size") else expr
+            if expr.op == "detached" and not keep_detached:
+                return expr.args[0]
+            return relinked(expr, nodes)
 
         rewrite = rewriter(relink, replacements)
         needed: set[Node] = {*self.checks, *(result.node for result in self.results), *chain(*self.writes)}
@@ -233,11 +240,19 @@ class Graph:
         """The arguments whose elements reach a result or are written, other than as an index or a mask."""
         reached = {*(result.node for result in self.results), *chain(*self.writes)}
         for node in reversed(self.nodes):
-            if node in reached and isinstance(node, Map | Reduce | Scan | Scatter):
+            if node in reached and isinstance(node, Library):
+                reached.update(node.arguments)
+            elif node in reached and isinstance(node, Map | Reduce | Scan | Scatter):
                 reached.update([node.base] if isinstance(node, Scatter) else [])
                 # The operands of a read are coordinates, so the walk stops at each.
                 reached.update(arg.value for arg in _outside_reads(node.body) if arg.op == "read")
         return {node for node in reached if isinstance(node, Input)}
+
+
+def relinked(expr: Expr, nodes: Mapping[Node, Node]) -> Expr:
+    """The simplifier may hand back an operand, which refers to the new node already."""
+    is_old = expr.op in ("read", "size") and expr.value in nodes
+    return intern(expr.op, expr.dtype, expr.args, nodes[expr.value]) if is_old else expr
 
 
 def _outside_reads(body: Expr) -> list[Expr]:

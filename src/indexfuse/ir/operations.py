@@ -4,6 +4,7 @@ Operands have one type, which is also the result's unless the operation compares
 change or ignore the type: `cast`, `bitcast` and `select`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,7 @@ OPERATIONS = {
     "quot": Operation(lambda a, b: a // np.maximum(b, 1), "//", cost=4),
     "rem": Operation(lambda a, b: a % np.maximum(b, 1), "%", cost=4),
     "multiply_add": Operation(lambda a, b, c: a * b + c, exact=False),  # rounded once or twice
+    "erf": Operation(np.vectorize(math.erf, otypes="d"), cost=16, exact=False),
     **{op: Operation(getattr(np, op), cost=16, exact=False) for op in ("power", *ELEMENTARY)},
 }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from indexfuse._foreign import describe, is_foreign
 from indexfuse.ir.expr import Exprs
 
 ARGS, KWARGS, FUNCTION = range(3)  # the roots of a call
@@ -30,11 +31,12 @@ class Resident:
 
 
 def host_array(array: Any) -> Any:
-    return array._host if isinstance(array, Resident) else array
+    """The ndarray that describes any kind of array."""
+    return array._host if isinstance(array, Resident) else describe(array).array if is_foreign(array) else array
 
 
 def device_of(array: Any) -> str:
-    return array._device if isinstance(array, Resident) else "cpu"
+    return array._device if isinstance(array, Resident) else describe(array).device if is_foreign(array) else "cpu"
 
 
 class Fetch(IntEnum):
@@ -45,6 +47,7 @@ class Fetch(IntEnum):
     ATTRIBUTE = 4
     GLOBAL = 5  # the name `key`, as the function `parent` would find it
     CELL = 6  # the contents of cell `key` in the closure of the function `parent`
+    APPLY = 7  # key(parent)
 
 
 class Expect(IntEnum):

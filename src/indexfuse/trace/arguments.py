@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from indexfuse._foreign import is_foreign
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import BY_NAME, INT64
 from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs
@@ -23,7 +24,9 @@ _C_CONTIGUOUS, _F_CONTIGUOUS, _WRITEABLE = 0x1, 0x2, 0x400  # NumPy's flags
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Resident) or (type(value) in ARRAY_TYPES and value.dtype.name in BY_NAME)
+    return (
+        isinstance(value, Resident) or is_foreign(value) or (type(value) in ARRAY_TYPES and value.dtype.name in BY_NAME)
+    )
 
 
 def is_scalar(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -98,6 +99,9 @@ class TracedArray(Traced):
         if value.dtype.is_integer:
             return to_int(value)
         return number(value if value.dtype is BOOL else convert(value, FLOAT64))
+
+    def detached(self) -> "TracedArray":
+        return TracedArray(replace(self.window, is_detached=True), self.dtype, self.is_scalar)
 
     def ensure_writeable(self) -> None:
         if self.is_scalar:

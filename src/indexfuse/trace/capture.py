@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexfuse._foreign import describe, is_foreign, is_tensor
 from indexfuse.ir.dtypes import FLOAT64, INDEX
 from indexfuse.ir.signature import Expect, Fetch, Lookup, Resident, device_of, host_array
 from indexfuse.trace import arguments, standins
@@ -42,6 +43,10 @@ def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, frozenset, set):
         return all(map(_is_plain, value))
     return value is None or type(value) in (bool, float, *_VALUES) or isinstance(value, np.dtype)
+
+
+def _is_size(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch", "Size")
 
 
 def _is_key(value: Any) -> bool:
@@ -114,7 +119,7 @@ class Capture:
             or standins.is_plain_enum(type(value))
         ):
             return value
-        known = standins.stand_in_for(value)
+        known = None if is_tensor(value) else standins.stand_in_for(value)
         if known is not None:
             return known
         return next(wrap for applies, wrap in self._kinds() if applies(value))(found)
@@ -126,9 +131,10 @@ class Capture:
             (arguments.is_scalar, self._scalar),
             (lambda v: isinstance(v, Spec), self._spec),
             (lambda v: type(v) is not tuple and _is_plain(v), self._value),
-            (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)), self._sequence),
+            (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)) or _is_size(v), self._sequence),
             (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_key, v)), self._dict),
             (standins.is_errstate_wrapper, self._composite),
+            (standins.is_grad_mode_wrapper, lambda found: standins.torch_rules().undecorated(self, found)),
             (lambda v: type(v) is FunctionType, partial(rebind, self)),
             (lambda v: type(v) in (slice, range, MethodType) or isinstance(v, partial | Inlined), self._composite),
             (lambda v: isinstance(v, ModuleType), lambda found: self.remember(found, _Module(self, found))),
@@ -158,17 +164,40 @@ class Capture:
         return arguments.trace_scalar(found.value, found.name)
 
     def _array(self, found: Found) -> Any:
-        array = host_array(found.value)
-        first = self._by_memory.setdefault(arguments.memory_of(array), found.number)
-        twin = self.arrays.get(first)
-        expected = (type(found.value), array.dtype, device_of(found.value))
-        self.expect(found, Expect.ARRAY, expected, number=array.ndim, same_memory=-1 if twin is None else first)
-        self.examples[found.number], self.addresses[found.number] = found.value, current().words
-        self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
-        if isinstance(found.value, Resident):
+        if is_tensor(found.value):
+            return self.remember(found, standins.torch_rules().capture_tensor(self, found))
+        if isinstance(found.value, Resident) or (is_foreign(found.value) and current().array_type is np.ndarray):
             current().array_type = type(found.value)
-            current().can_call_library &= device_of(found.value) == "cpu"
-        return self.remember(found, self.arrays[found.number])
+        return self.remember(found, self.trace_array(found))
+
+    def trace_array(self, found: Found, is_apart: Callable[[int], bool] = lambda twin: False) -> TracedArray:
+        """It shares the storage of an earlier array with the same memory, unless it `is_apart` from that lookup's."""
+        value = found.value
+        array, device, match = (
+            describe(value, found.name) if is_foreign(value) else (host_array(value), device_of(value), ())
+        )
+        first = self._by_memory.setdefault(arguments.memory_of(array), found.number)
+        twin, expected = self.arrays.get(first), (type(value), array.dtype, device, *match)
+        self.expect(found, Expect.ARRAY, expected, number=array.ndim, same_memory=-1 if twin is None else first)
+        self.examples[found.number], self.addresses[found.number] = value, current().words
+        twin = None if twin is None or is_apart(first) else twin
+        self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
+        current().can_call_library &= device == "cpu"
+        return self.arrays[found.number]
+
+    def observe(self, function: Callable[[Any], Any], found: Found | None = None, subject: Any = None) -> Any:
+        """`function` of what was found, or of `subject`. It is called again on every call, and must give the same."""
+        if found is None:
+            key = (Fetch.CONSTANT, 1, id(subject))
+            if key not in self._by_path:
+                self._by_path[key] = Found(len(self.lookups), subject, ""), None
+                self.lookups.append(Lookup(Fetch.CONSTANT, 0, subject, Expect.IDENTICAL, subject))
+            found = self._by_path[key][0]
+        path = (Fetch.APPLY, found.number, function)
+        if path not in self._by_path:
+            self._by_path[path] = found, function(found.value)
+            self.lookups.append(Lookup(*path, Expect.EQUAL, self._by_path[path][1]))
+        return self._by_path[path][1]
 
     def _value(self, found: Found) -> Any:
         is_set = type(found.value) is set
@@ -181,7 +210,7 @@ class Capture:
         copy = self.remember(found, FrozenList()) if kind is list else []
         for position, item in enumerate(found.value):
             list.append(copy, self.find(Fetch.ITEM, found, position, item, f"{found.name}[{position}]")[1])
-        return copy if kind is list else tuple.__new__(tuple if kind is tuple else self.mirrors.of(kind), copy)
+        return copy if kind is list else tuple.__new__(self.mirrors.of(kind) if is_namedtuple(kind) else tuple, copy)
 
     def _dict(self, found: Found) -> Any:
         self.expect(found, Expect.DICT, (type(found.value), *found.value))

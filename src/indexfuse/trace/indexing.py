@@ -14,6 +14,7 @@ from indexfuse.trace.array import TracedArray
 from indexfuse.trace.broadcasting import broadcast_coords, broadcast_shapes
 from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer
 from indexfuse.trace.numbers import is_number, number_type
+from indexfuse.trace.protocols import contents_of
 from indexfuse.trace.recording import current, limited
 from indexfuse.trace.storage import Access
 
@@ -55,6 +56,7 @@ class _Mask:
 
 
 def _parse(item: Any) -> Any:
+    item = contents_of(item)
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if is_number(item) and number_type(item) is bool:
@@ -88,6 +90,7 @@ def _axes_consumed(item: Any) -> int:
 
 
 def _slice_bound(value: Any) -> Expr:
+    value = contents_of(value)
     if not is_integer(value):
         raise TypeError("slice indices must be integers or None or have an __index__ method")
     return current().as_size(limited(integer_value(value)))
@@ -117,7 +120,7 @@ def resolve_slice(item: slice, size: Expr) -> tuple[Expr, Expr, Expr]:
     return start, step, build.ceil_quot(span, maximum(build.apply("absolute", step), 1))
 
 
-def _checked(value: Expr, size: Expr, axis: int, over: Exprs, wraps: bool) -> Map:
+def checked_index(value: Expr, size: Expr, axis: int, over: Exprs, wraps: bool) -> Map:
     message = f"index {{0}} is out of bounds for axis {axis} with size {{1}}"
     key = (value, size, over, wraps)
     site = current().site(key, IndexError, message, wraps=wraps, unsigned=value.dtype is UINT64)
@@ -130,7 +133,7 @@ def _integer_coord(value: Expr, size: Expr, axis: int) -> Expr:
         message = f"index {{0}} is out of bounds for axis {axis} with size {{1}}"
         current().ensure(inside, IndexError, message, value, size)
         return build.wrap_negative(limited(value), size)
-    node = _checked(value, size, axis, (), wraps=True)
+    node = checked_index(value, size, axis, (), wraps=True)
     if node.body.op != "index":
         return node.body
     current().check(node)
@@ -222,7 +225,7 @@ def resolve(sizes: Exprs, key: Any, *, wraps: bool = True, checked_if: Expr = ON
                 distinct.add(at_point(own[0]))
             continue
         gate = () if checked_if is ONE else (minimum(checked_if, 1),)
-        node = _checked(item.array.window.read(own), sizes[axis], axis, common + gate, wraps)
+        node = checked_index(item.array.window.read(own), sizes[axis], axis, common + gate, wraps)
         if node.body.op == "index":
             checks.append(node)
             coords[axis] = node.read(common_point + (ZERO,) * len(gate))

@@ -27,9 +27,14 @@ def describe_line(code: CodeType, number: int) -> str:
     return f'File "{code.co_filename}", line {number}, in {code.co_name}' + (f"\n    {source}" if source else "")
 
 
+def _is_users_own(frame: FrameType) -> bool:
+    """PyTorch's layers are traced as the user's code is, but an error should name the line that calls them."""
+    return not str(frame.f_globals.get("__name__")).startswith("torch.")
+
+
 def user_line() -> str:
     """Empty if one of our own functions was called directly."""
-    return next((describe_line(frame.f_code, frame.f_lineno) for frame in user_frames()), "")
+    return next((describe_line(frame.f_code, frame.f_lineno) for frame in user_frames() if _is_users_own(frame)), "")
 
 
 def with_line(message: str, line: str) -> str:
@@ -41,7 +46,7 @@ def add_user_line(error: BaseException) -> None:
     traceback, line, raised_by_user = error.__traceback__, "", False
     while traceback:
         raised_by_user = isinstance(traceback.tb_frame.f_globals, UserGlobals)
-        if raised_by_user:
+        if raised_by_user and _is_users_own(traceback.tb_frame):
             line = describe_line(traceback.tb_frame.f_code, traceback.tb_lineno)
         traceback = traceback.tb_next
     if not line or raised_by_user:

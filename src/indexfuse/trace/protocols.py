@@ -49,6 +49,14 @@ def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return implementation(*args, **kwargs)
 
 
+def contents_of(value: Any) -> Any:
+    return value.contents() if isinstance(value, Traced) else value
+
+
+def like(value: Any, contents: Any) -> Any:
+    return value.like(contents) if isinstance(value, Traced) else contents
+
+
 class Traced:
     """A value of the trace. Code that reaches the real NumPy with one is sent back here, or stopped."""
 
@@ -65,6 +73,14 @@ class Traced:
     def concrete(self) -> Any:
         """The value in the example, under a guard."""
         raise NotImplementedError
+
+    def contents(self) -> Any:
+        """As NumPy's functions see it. That is itself, unless it stands for a tensor."""
+        return self
+
+    def like(self, contents: Any) -> Any:
+        """The inverse, for other contents."""
+        return contents
 
     def __float__(self) -> float:
         return float(self.concrete())

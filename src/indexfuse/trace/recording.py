@@ -29,6 +29,10 @@ def current() -> "Recording":
     return ACTIVE.get()
 
 
+def is_tracing() -> bool:
+    return ACTIVE.get(None) is not None
+
+
 def refuse(problem: str, remedy: str) -> NoReturn:
     """Fails the trace, even if the user's code catches the error."""
     error = TraceError(f"{problem}. {remedy}.")
@@ -37,7 +41,8 @@ def refuse(problem: str, remedy: str) -> NoReturn:
 
 
 class Recording:
-    def __init__(self, can_call_library: bool) -> None:
+    def __init__(self, can_call_library: bool, device: str | None = None) -> None:
+        self.device = device  # as it was asked for
         self.can_call_library = can_call_library  # not on a GPU
         self.nodes: list[Node] = []
         self.guards: dict[Expr, str] = {}  # with the line that needed each
@@ -45,6 +50,11 @@ class Recording:
         self.sites: list[Site] = []
         self.refusals: list[TraceError] = []
         self.array_type: type = np.ndarray  # that of the results
+        self.capture: Any = None
+        self.torch: Any = None  # what the torch package keeps, once the code has met a tensor
+        self.is_differentiated = False
+        self.weights: set[Node] = set()  # arguments that join arrays of any library
+        self.error_types: dict[type[Exception], type[Exception]] = {}  # another library's names for NumPy's errors
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
@@ -122,6 +132,11 @@ class Recording:
         """Guards on the condition if it holds in the example. The caller must be right either way if it does not."""
         return self.can_decide(condition) and self.example(condition) and self.decide(condition)
 
+    def are_equal(self, a: Expr, b: Expr) -> bool:
+        """Whether the guards so far say so."""
+        forms = [self._resolve(build.equal(*pair)) for pair in ((a, b), (b, a))]
+        return forms[0] is TRUE or any(form in self.guards for form in forms)
+
     def concrete(self, expr: Expr) -> Any:
         """The value in the example, which becomes a guard."""
         value = self.example(expr)
@@ -149,6 +164,7 @@ class Recording:
     def site(self, key: Hashable, error: type[Exception], message: str, **kind: bool) -> Site:
         """A place that can fail. A later one with the same `key` could only fail after it, so they are one."""
         if key not in self._shared_sites:
+            error = self.error_types.get(error, error)
             self.sites.append(Site(len(self.sites), error, message, user_line(), **kind))
             self._shared_sites[key] = self.sites[-1]
         return self._shared_sites[key]

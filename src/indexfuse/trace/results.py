@@ -1,5 +1,6 @@
 """The traced function's return value, as Graph results and the Outputs that rebuild it."""
 
+import operator
 from collections import Counter, OrderedDict
 from enum import Enum
 from functools import partial
@@ -7,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from indexfuse._foreign import importer_of, is_foreign, is_tensor
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import INDEX
 from indexfuse.ir.expr import Expr
-from indexfuse.ir.graph import Map, Node, Result
-from indexfuse.ir.signature import Make, Output, Resident
+from indexfuse.ir.graph import Graph, Map, Node, Result
+from indexfuse.ir.signature import Make, Output, Resident, device_of, host_array
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.capture import Capture
 from indexfuse.trace.mirrors import Mirror, is_namedtuple
 from indexfuse.trace.numbers import Number
+from indexfuse.trace.protocols import contents_of
 from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.standins import StandIn, real_of, real_type
 from indexfuse.trace.storage import Storage
@@ -35,6 +38,21 @@ def _instance(cls: type, attributes: tuple[Any, ...]) -> Any:
     return instance
 
 
+def _is_written(storage: Storage) -> bool:
+    return storage.node is not storage.argument
+
+
+def _home(array: Any) -> str:
+    library = "torch" if is_tensor(array) else type(array).__module__.partition(".")[0]
+    return f"{library}'s on {device_of(array)}"
+
+
+def _imported(from_dlpack: Any, array: Any) -> Any:
+    """Other libraries have no negative strides, and no read-only arrays."""
+    can_share = array.flags.writeable and min(array.strides, default=0) >= 0
+    return from_dlpack(array if can_share else array.copy())
+
+
 class Results:
     def __init__(self, capture: Capture, returned: Any) -> None:
         self.outputs: list[Output] = []
@@ -46,8 +64,34 @@ class Results:
         self._arrays: dict[int, TracedArray] = {}
         self._find_arrays(returned)
         self._sharers = Counter(array.window.storage.owner(settle=False) for array in self._arrays.values())
+        self._importer = self._find_importer()
+        self._prepare()
         last = self._output(returned)
-        assert last == len(self.outputs) - 1
+        if last != len(self.outputs) - 1:
+            self._add(Output(Make.CALL, operator.itemgetter(0), parts=(last,)))
+
+    def _prepare(self) -> None:
+        """Adds outputs that must be made first."""
+
+    def _find_importer(self) -> Any:
+        """The `from_dlpack` of the library that the arrays share, indices aside, if results need it."""
+        capture, recording = self._capture, current()
+        if not any(map(is_foreign, capture.examples.values())):
+            return None
+        storages = [array.window.storage for array in (*self._arrays.values(), *capture.arrays.values())]
+        ends = [
+            storage.version() for k, storage in enumerate(storages) if k < len(self._arrays) or _is_written(storage)
+        ]
+        ends += [storage.argument for storage in storages if storage.argument and _is_written(storage)]
+        data = Graph(tuple(recording.nodes), (), (), tuple(map(Result, ends)), (), ()).data_inputs() - recording.weights
+        used = {k: value for k, value in capture.examples.items() if capture.arrays[k].window.storage.argument in data}
+        homes = {_home(value): capture.lookups[k].name for k, value in used.items()}
+        if len(homes) > 1 and any(map(is_foreign, used.values())):
+            listed = " and ".join(f"{name} is {home}" for home, name in homes.items())
+            raise TypeError(f"Arrays other than indices must share one library and device, but {listed}.")
+        first = next(iter(used.values() or capture.examples.values()))
+        is_ours = is_tensor(first) or not is_foreign(first) or device_of(first) != "cpu"
+        return None if is_ours or not self._arrays else importer_of(first)
 
     def _parts(self, value: Any) -> tuple[Any, list[Any]] | None:
         """For a container made by the trace: what makes it from a tuple of its parts, and the parts."""
@@ -67,8 +111,8 @@ class Results:
         return None
 
     def _find_arrays(self, value: Any) -> None:
-        if isinstance(value, TracedArray):
-            self._arrays[id(value)] = value
+        if isinstance(contents_of(value), TracedArray):
+            self._arrays[id(value)] = value.contents()
         elif container := self._parts(value):
             for part in container[1]:
                 self._find_arrays(part)
@@ -77,6 +121,9 @@ class Results:
         self.outputs.append(output._replace(first_number=len(self.numbers)))
         self.numbers.extend(numbers)
         return len(self.outputs) - 1
+
+    def _apply(self, function: Any, *parts: int) -> int:
+        return self._add(Output(Make.APPLY, function, parts=parts))
 
     def _output(self, value: Any) -> int:
         if id(value) not in self._made:
@@ -87,7 +134,9 @@ class Results:
         if id(value) in self._capture.origins:
             return self._add(Output(Make.FOUND, source=self._capture.origins[id(value)][0]))
         if isinstance(value, TracedArray):
-            return self._array(value)
+            made = self._array(value)
+            is_imported = self._importer and not value.is_scalar
+            return self._apply(partial(_imported, self._importer), made) if is_imported else made
         if isinstance(value, Number):
             make, node = _NUMBERS[value.python_type()], current().share(Map, value.expr.dtype, (), value.expr)
             return self._add(Output(make, source=self._result(node, False, False)))
@@ -115,21 +164,30 @@ class Results:
         source = self._result(node, not array.dtype.isnative, c_order)
         return self._add(Output(make, array.dtype, source, len(node.shape), wrapper=wrapper))
 
+    def _is_private(self, array: TracedArray) -> bool:
+        """Whether nothing else can see its memory, so that only the elements in view need be computed."""
+        owner = array.window.storage.owner(settle=False)
+        return not owner.argument and self._sharers[owner] == 1 and array.window.allows_writes is build.TRUE
+
+    def _owner(self, array: TracedArray) -> tuple[Storage, int | None]:
+        """The storage that it is a view of, and the lookup that finds that if it is an argument."""
+        array.window.storage.owner(settle=False).order_is_known = True  # from here on, it is the order that we give it
+        owner = array.window.storage.owner(settle=True)
+        return owner, next((k for k, given in self._capture.arrays.items() if given.window.storage is owner), None)
+
     def _array(self, array: TracedArray) -> int:
         window = array.window
-        owner = window.storage.owner(settle=False)
-        if array.is_scalar or (not owner.argument and self._sharers[owner] == 1 and window.allows_writes is build.TRUE):
-            # Nothing else can see this memory, so only the elements in view are computed.
-            return self._fresh(
-                owner.node if window.is_whole and window.storage is owner else window.snapshot(), array, False
-            )
-        owner.order_is_known = True  # from here on, the order is the one that we give it
-        owner = window.storage.owner(settle=True)
+        if array.is_scalar or self._is_private(array):
+            return self._fresh(window.node(), array, False)
+        owner, lookup = self._owner(array)
+        if lookup is not None and device_of(example := self._capture.examples[lookup]) != "cpu" and is_foreign(example):
+            refuse("A view of this library's array on a GPU cannot be returned", "Return a .copy() of it")
         if owner not in self._bases:
-            found = [number for number, given in self._capture.arrays.items() if given.window.storage is owner]
-            self._bases[owner] = (
-                self._add(Output(Make.FOUND, source=found[0])) if found else self._fresh(owner.node, array, True)
+            found = (
+                self._fresh(owner.node, array, True) if lookup is None else self._add(Output(Make.FOUND, source=lookup))
             )
+            is_described = lookup is not None and is_foreign(self._capture.examples[lookup])
+            self._bases[owner] = self._apply(host_array, found) if is_described else found
         offset, strides = window.offset_and_strides()
         numbers = map(current().as_size, (build.cast(window.writeable(), INDEX), offset, *window.shape, *strides))
         return self._add(Output(Make.VIEW, array.dtype, self._bases[owner], array.ndim), *numbers)

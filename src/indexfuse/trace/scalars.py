@@ -21,7 +21,7 @@ from indexfuse.ir.build import (
     not_equal,
     select,
 )
-from indexfuse.ir.dtypes import BOOL, FLOAT32, INT64, UINT64, UNSIGNED, DType
+from indexfuse.ir.dtypes import BOOL, FLOAT32, INT64, SIGNED, UINT64, UNSIGNED, DType
 from indexfuse.ir.expr import Expr
 from indexfuse.trace.recording import current
 
@@ -48,15 +48,19 @@ def _rounded_up(left: Expr, b: Expr) -> Expr:
 
 
 def _copysign(a: Expr, b: Expr) -> Expr:
-    bits = UNSIGNED[a.dtype.bits]
-    sign = apply("bitwise_and", build.bitcast(b, bits), 1 << bits.bits - 1)
-    return build.bitcast(apply("bitwise_or", build.bitcast(apply("absolute", a), bits), sign), a.dtype)
+    signs = [less(build.bitcast(value, SIGNED[a.dtype.bits]), 0) for value in (a, b)]
+    return select(apply("bitwise_xor", *signs), apply("negative", a), a)
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
     left = _fmod(a, b)
     result = select(_rounded_up(left, b), add(left, b), left)
-    return result if a.dtype.is_integer else select(equal(left, 0), _copysign(const(0, a.dtype), b), result)
+    # A zero takes the divisor's sign. Adding 0.0 does that without cutting the gradient.
+    return (
+        result
+        if a.dtype.is_integer
+        else select(less(b, 0), apply("negative", build.subtract(0, result)), add(result, 0))
+    )
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:

@@ -3,6 +3,7 @@
 import builtins
 import collections
 import functools
+import importlib
 import itertools
 import math
 import operator
@@ -25,7 +26,7 @@ from indexfuse.trace.containers import THAWED
 from indexfuse.trace.library.creation import construct_scalar
 from indexfuse.trace.mirrors import Mirror
 from indexfuse.trace.numbers import Number, extreme, number, to_int
-from indexfuse.trace.protocols import Traced, call
+from indexfuse.trace.protocols import Traced, call, contents_of
 from indexfuse.trace.recording import current, refuse
 
 
@@ -132,8 +133,8 @@ def _float(value: Any = 0.0) -> Any:
 
 
 def _array(value: Any) -> TracedArray:
-    assert isinstance(value, TracedArray)
-    return value
+    array: TracedArray = value if value.contents() is value else value.detach().reshape(()).contents()
+    return array
 
 
 def _numpy_scalar(cls: type, value: Any = 0) -> Any:
@@ -167,7 +168,7 @@ def _on_real_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
-    len: lambda value: value.length() if isinstance(value, TracedArray) else len(value),
+    len: lambda value: value.contents().length() if isinstance(contents_of(value), TracedArray) else len(value),
     isinstance: _isinstance,
     issubclass: partial(_on_real_values, issubclass),
     hasattr: lambda value, name: hasattr(value.python_type() if isinstance(value, Traced) else value, name),
@@ -202,7 +203,7 @@ _FOREIGN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.Wrapper
 _made: dict[int, StandIn] = {}  # one for each object, so that `is` works
 
 
-def _once(kind: type[StandIn], real: Any, behaviour: Callable[..., Any] | None = None) -> StandIn:
+def once(kind: type[StandIn], real: Any, behaviour: Callable[..., Any] | None = None) -> StandIn:
     return _made.setdefault(id(real), kind(real, behaviour))
 
 
@@ -216,34 +217,41 @@ def _package_of(value: Any) -> str:
     return str(module).partition(".")[0]
 
 
+def torch_rules() -> Any:
+    """Imported only once the code has met something of PyTorch's."""
+    return importlib.import_module("indexfuse.torch.standins")
+
+
 def stand_in_for(value: Any) -> Any:
     """None for what must be captured: the user's data, functions, classes and modules."""
     if id(value) in _made:
         return _made[id(value)]
+    if _package_of(value) == "torch":
+        return torch_rules().stand_in_for(value)
     if isinstance(value, type):
         return _for_class(value)
     if isinstance(value, np.ufunc):
-        return _once(_Ufunc, value, partial(call, value))
+        return once(_Ufunc, value, partial(call, value))
     if isinstance(value, types.ModuleType):
         return (
-            _once(StandIn, value) if _package_of(value) in _TRUSTED_PACKAGES else value if id(value) in _PURE else None
+            once(StandIn, value) if _package_of(value) in _TRUSTED_PACKAGES else value if id(value) in _PURE else None
         )
     is_function = isinstance(value, (types.FunctionType, type(np.sum), *_FOREIGN))
     if is_function and value in _BEHAVIOURS:
-        return _once(StandIn, value, _BEHAVIOURS[value])
+        return once(StandIn, value, _BEHAVIOURS[value])
     if id(value) in _PURE or (is_function and _package_of(value) == "indexfuse"):
         return value
     if is_function and _package_of(value) == "numpy" and not is_errstate_wrapper(value):
-        return _once(StandIn, value, partial(call, value))
+        return once(StandIn, value, partial(call, value))
     return None
 
 
 def _for_class(cls: type) -> Any:
     if cls in _TYPES:
-        return _once(_Type, cls, _TYPES[cls])
+        return once(_Type, cls, _TYPES[cls])
     if issubclass(cls, np.generic):
         is_supported = cls.__name__ in (*BY_NAME, "longlong", "ulonglong")
-        return _once(_Type, cls, partial(_numpy_scalar, cls)) if is_supported else cls
+        return once(_Type, cls, partial(_numpy_scalar, cls)) if is_supported else cls
     return cls if id(cls) in _PURE or issubclass(cls, BaseException) or is_plain_enum(cls) else None
 
 
@@ -263,6 +271,10 @@ def is_foreign(value: Any) -> bool:
 
 def is_errstate_wrapper(value: Any) -> bool:
     return type(value) is types.FunctionType and value.__code__.co_qualname.startswith("errstate.")
+
+
+def is_grad_mode_wrapper(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__globals__.get("__name__") == "torch.utils._contextlib"
 
 
 def is_plain_enum(cls: type) -> bool:

@@ -9,8 +9,8 @@ from functools import cached_property
 
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, TRUE, ZERO, axes
-from indexfuse.ir.expr import Expr, Exprs, known_before_running, operations_in, walk
-from indexfuse.ir.graph import Input, Map, Node, Scatter, Table
+from indexfuse.ir.expr import Expr, Exprs, intern, known_before_running, operations_in, walk
+from indexfuse.ir.graph import Input, Leaf, Map, Node, Scatter, Table
 from indexfuse.ir.kernel import dense_strides
 from indexfuse.ir.polynomial import add_all, multiply_all
 from indexfuse.trace.recording import current, refuse
@@ -33,7 +33,11 @@ def read_node(node: Node, coords: Exprs) -> Expr:
         position: int = build.ravel(coords, node.shape).value
         if 0 <= position < len(node.elements):
             return node.elements[position]
-    if isinstance(node, Map) and operations_in(node.body).isdisjoint(("read", "index", "require")):
+    if (
+        isinstance(node, Map)
+        and not isinstance(node, Leaf)
+        and operations_in(node.body).isdisjoint(("read", "index", "require"))
+    ):
         is_small = not node.shape or sum(1 for _ in walk([node.body])) <= _MAX_INLINED_SIZE
         return build.at_coords(node.shape, coords)(node.body) if is_small else node.read(coords)
     return node.read(coords)
@@ -88,6 +92,7 @@ class View:
     shape: Exprs
     coords: Exprs  # in the storage, of axes(shape)
     allows_writes: Expr = TRUE
+    is_detached: bool = False  # no gradient passes through its reads
 
     @staticmethod
     def of(storage: Storage, allows_writes: Expr = TRUE) -> "View":
@@ -101,10 +106,12 @@ class View:
         return coords if self.is_whole else tuple(map(build.at_coords(self.shape, coords), self.coords))
 
     def narrowed(self, access: Access) -> "View":
-        return View(self.storage, access.shape, self.locate(access.coords), self.allows_writes)
+        return View(self.storage, access.shape, self.locate(access.coords), self.allows_writes, self.is_detached)
 
     def read(self, coords: Exprs) -> Expr:
-        return self.storage.read(self.locate(coords))
+        value = self.storage.read(self.locate(coords))
+        is_stopped = self.is_detached and value.dtype.kind == "f" and "read" in operations_in(value)
+        return intern("detached", value.dtype, (value,)) if is_stopped else value
 
     def writeable(self) -> Expr:
         return build.all_of(self.allows_writes, self.storage.writeable())
@@ -116,6 +123,11 @@ class View:
         """A node with the present contents."""
         body = self.read(axes(self.shape))
         return current().share(Map, body.dtype, self.shape, body)
+
+    def node(self) -> Node:
+        """As `snapshot`, but the storage's own node if that will do."""
+        is_same = self.is_whole and type(self.storage) is Storage and not self.is_detached
+        return self.storage.node if is_same else self.snapshot()
 
     def is_c_ordered(self) -> bool:
         """Whether NumPy would give C order to a result computed from it."""

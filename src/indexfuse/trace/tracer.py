@@ -20,9 +20,9 @@ from indexfuse.ir.signature import (
     Lookup,
     Make,
     Output,
-    Resident,
     Signature,
     device_of,
+    host_array,
 )
 from indexfuse.trace import arguments
 from indexfuse.trace.capture import Capture, Found
@@ -30,7 +30,7 @@ from indexfuse.trace.containers import refuse_side_effect
 from indexfuse.trace.location import add_user_line, describe_line, with_line
 from indexfuse.trace.numbers import Number
 from indexfuse.trace.protocols import Traced
-from indexfuse.trace.recording import ACTIVE, Recording
+from indexfuse.trace.recording import ACTIVE, Recording, current
 from indexfuse.trace.results import Results
 
 
@@ -48,12 +48,18 @@ class Trace:
 
 
 def trace(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], specialise: bool, on_host: bool = True
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    specialise: bool,
+    on_host: bool = True,
+    device: str | None = None,
 ) -> Trace:
-    recording = Recording(on_host)
+    recording = Recording(on_host, device)
+    recording.capture = Capture(specialise)
     token = ACTIVE.set(recording)
     try:
-        return _trace(recording, Capture(specialise), function, args, kwargs)
+        return _trace(recording, recording.capture, function, args, kwargs)
     finally:
         ACTIVE.reset(token)
 
@@ -92,7 +98,10 @@ def _trace(
         recording.dims,
         recording.examples,
         capture.examples,
-        tuple(tuple(min(size, arguments.SHORT_AXIS + 1) for size in a.shape[1:]) for a in capture.examples.values()),
+        tuple(
+            tuple(min(size, arguments.SHORT_AXIS + 1) for size in host_array(a).shape[1:])
+            for a in capture.examples.values()
+        ),
         error,
     )
 
@@ -139,7 +148,8 @@ def _run(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
         for contents, before, what in capture.must_not_change:
             if contents.keys() != before.keys() or any(contents[name] is not before[name] for name in before):
                 refuse_side_effect(what)
-        return Results(capture, returned)
+        results: Results = (current().torch.results if current().torch else Results)(capture, returned)
+        return results
     except TraceError as error:
         if code := getattr(function, "__code__", None):
             error.args = (with_line(str(error), describe_line(code, code.co_firstlineno)),)
@@ -167,5 +177,3 @@ def _refuse_other_arrays(name: str, value: Any, depth: int = 8) -> None:
         )
     if isinstance(value, np.ndarray) and not arguments.is_array(value):
         raise TypeError(f"{name} has the dtype {value.dtype}. Use a bool, integer or real floating dtype.")
-    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray | Resident):
-        raise TypeError(f"{name} is a {type(value).__name__}, not a NumPy array. Pass np.from_dlpack({name}).")

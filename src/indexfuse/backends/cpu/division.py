@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from indexfuse.backends.formulas import Real, fallback, leading, with_sign
+from indexfuse.backends.formulas import fallback, leading, with_sign
 from indexfuse.ir import build
 from indexfuse.ir.build import apply, bitcast, cast, const
 from indexfuse.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from indexfuse.ir.expr import Expr
+from indexfuse.ir.real import Real
 
 _SHIFT = const(1.5 * 2**52, FLOAT64)  # adding it leaves a small whole number in the low bits
 _SMALL = 2**48

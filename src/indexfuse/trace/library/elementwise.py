@@ -17,7 +17,7 @@ from indexfuse.trace.conversion import as_array, weak_element
 from indexfuse.trace.numbers import COMPARISON_OPERATORS, Number, expr_of, is_number, number_type
 from indexfuse.trace.protocols import implements
 from indexfuse.trace.recording import current, refuse
-from indexfuse.trace.scalars import UFUNCS, evaluate_ufunc
+from indexfuse.trace.scalars import UFUNCS, evaluate_ufunc, truncated_divide
 from indexfuse.trace.storage import Access
 
 _COMPARISONS = tuple(COMPARISON_OPERATORS.values())
@@ -200,6 +200,13 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
         return evaluate_ufunc(np.minimum, [evaluate_ufunc(np.maximum, [value, lowest], kind), highest], kind)
 
     return elementwise([typed(value, dtype) for value in operands], compute, dtype, target)
+
+
+def truncated_quotient(a: TracedArray, b: TracedArray, dtype: NumpyDType) -> Any:
+    kind = scalar_type(dtype)
+    if not kind.is_integer:
+        return apply_ufunc(np.trunc, apply_ufunc(np.divide, a, b))
+    return elementwise([a, b], lambda _, elements: truncated_divide(*[convert(e, kind) for e in elements]), dtype)
 
 
 def cast_array(array: TracedArray, dtype: NumpyDType, *, c_order: bool, scalar: bool = False) -> TracedArray:

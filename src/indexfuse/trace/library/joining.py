@@ -59,7 +59,8 @@ def concatenate(
     shape, c_order = _with(parts[0].sizes, axis, add_all(lengths)), all(part.window.is_c_ordered() for part in parts)
     # A choice among the parts fuses with what reads it. It reads them all, so none may be empty.
     has_elements = build.all_of(*[less(0, length) for length in lengths])
-    if len(parts) <= _MAX_FUSED_PARTS and (axis or has_elements is build.TRUE) and current().assume(has_elements):
+    is_fused = len(parts) <= _MAX_FUSED_PARTS and not current().is_differentiated  # its gradient would be a scatter
+    if is_fused and (axis or has_elements is build.TRUE) and current().assume(has_elements):
         point, values = build.axes(shape), []
         for part, start, length in zip(parts, starts, lengths, strict=True):
             inside = build.minimum(build.maximum(subtract(point[axis], start), 0), subtract(length, 1))
@@ -165,8 +166,13 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     axis, counts = axis_index(axis or 0, array.ndim), as_array(repeats, np.dtype(np.intp))
     if counts.ndim > 1:
         raise ValueError("object too deep for desired array")
-    counts = counts.astype(np.intp, casting="safe")
+    counts = counts.astype(np.intp, casting="unsafe" if counts.is_scalar else "safe")
     if not counts.ndim:
+        counts = (
+            counts * number(build.minimum(array.sizes[axis], 1))
+            if less(counts.element(), 0) is not build.FALSE
+            else counts
+        )
         return _repeated(array, _with((ONE,) * array.ndim, axis, valid_size(*sizes_of(counts))), whole=False)
     counts = call(np.broadcast_to, counts, array.shape[axis])
     allowed = build.less_equal(0, counts.element())

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -71,7 +71,11 @@ def _batched(a: Any, core_a: str, b: Any, core_b: str, core_result: str) -> Trac
 
 
 @implements(np.matmul)
-def matmul(a: Any, b: Any, /, out: Any = None) -> TracedArray:
+def _matmul(a: Any, b: Any, /, out: Any = None) -> TracedArray:
+    return store_into(out, matmul(a, b))
+
+
+def matmul(a: Any, b: Any, large: tuple[str, Callable[..., Any]] = ("np.matmul", np.matmul)) -> TracedArray:
     a, b = as_array(a), as_array(b)
     dtype = np.result_type(a.dtype, b.dtype)
     # An axis whose size is a constant is a short one.
@@ -79,9 +83,9 @@ def matmul(a: Any, b: Any, /, out: Any = None) -> TracedArray:
     if is_large and dtype in (np.float32, np.float64) and current().can_call_library:
         _match(a.sizes[-1], b.sizes[-2])
         shape = (*broadcast_shapes(a.sizes[:-2], b.sizes[:-2]), a.sizes[-2], b.sizes[-1])
-        return store_into(out, library_call("np.matmul", np.matmul, [a, b], shape, dtype))
+        return library_call(*large, [a, b], shape, dtype)
     rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
-    return store_into(out, _batched(a, f"{rows}k", b, f"k{columns}", rows + columns))
+    return _batched(a, f"{rows}k", b, f"k{columns}", rows + columns)
 
 
 implements(np.vecdot)(lambda a, b, /, out=None: store_into(out, _batched(a, "k", b, "k", "")))
@@ -106,7 +110,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(a), as_array(b)
     if not a.ndim or not b.ndim:
         return store_into(out, a * b)
-    return matmul(a, b, out) if b.ndim <= 2 else store_into(out, tensordot(a, b, (-1, -2)))
+    return store_into(out, matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)))
 
 
 @implements(np.outer)

@@ -8,15 +8,19 @@ import numpy as np
 from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import FLOAT32, INT64
+from indexfuse.ir.expr import Expr
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
-from indexfuse.trace.conversion import SEQUENCES, as_array, strict_element
+from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, strict_element
 from indexfuse.trace.indexing import Selection, resolve, true_positions
 from indexfuse.trace.library.creation import arange, assigned_element
-from indexfuse.trace.library.elementwise import astype, store_into
+from indexfuse.trace.library.elementwise import astype, store_into, where
 from indexfuse.trace.library.shapes import axis_index, ravel, viewed
-from indexfuse.trace.protocols import implements
+from indexfuse.trace.numbers import number
+from indexfuse.trace.protocols import contents_of, implements
+from indexfuse.trace.recording import current
 from indexfuse.trace.scalars import operation_for
+from indexfuse.trace.storage import Access
 
 _INTP = np.dtype(np.intp)
 
@@ -79,9 +83,14 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any, /) -> None:
     selection = resolve(a.sizes, indices)
     kind = scalar_type(ufunc.resolve_dtypes((a.dtype, values.dtype, None))[0])
     selection.check()
-    element = convert(values.element(selection.access.shape), kind)
-    op = operation_for(ufunc.__name__, kind)
-    a.window.write(selection.access, convert(element, FLOAT32) if kind.is_half else element, op)
+    write(a, selection.access, convert(values.element(selection.access.shape), kind), ufunc.__name__)
+
+
+def write(array: TracedArray, access: Access, element: Expr, op: str | None) -> None:
+    is_widened = op and element.dtype.is_half
+    array.window.write(
+        access, convert(element, FLOAT32) if is_widened else element, op and operation_for(op, element.dtype)
+    )
 
 
 for _ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum, np.bitwise_and, np.bitwise_or, np.bitwise_xor):
@@ -95,6 +104,15 @@ def take_along(array: TracedArray, indices: TracedArray, axis: int, **rules: Any
     return taken if indices.ndim else getitem(taken, (slice(None),) * axis + (0,))
 
 
+def look_up_rows(table: TracedArray, indices: TracedArray, padding: Any) -> Any:
+    """An embedding. The row `padding`, unless that is None, gets no gradient."""
+    rows = take_along(table, indices, 0, wraps=False)
+    if padding is None or not current().is_differentiated:
+        return rows
+    row = number(build.wrap_negative(integer_value(padding), table.sizes[0]))
+    return where((indices == row)[..., None], rows.detached(), rows)
+
+
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
     np.zeros(1).take(0, mode=mode)  # for NumPy's error
@@ -102,7 +120,7 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "r
     if axis is None or not array.ndim:
         array = ravel(array)
     position = axis_index(0 if axis is None else axis, array.ndim)
-    index = as_array(indices, _INTP)
+    index = as_array(contents_of(indices), _INTP)
     if index.dtype.kind not in "iu":
         index = astype(index, _INTP, casting="unsafe" if index.is_scalar else "same_kind")
     if mode != "raise":
@@ -143,7 +161,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> TracedArray:
 
 
 def _along_axis(arr: Any, indices: Any, axis: Any) -> tuple[TracedArray, tuple[Any, ...]]:
-    array, index = ravel(arr) if axis is None else as_array(arr), as_array(indices)
+    array, index = ravel(arr) if axis is None else as_array(arr), as_array(contents_of(indices))
     position = 0 if axis is None else axis_index(axis, array.ndim)
     if index.dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")

@@ -29,7 +29,7 @@ def library_call(
 ) -> TracedArray:
     """`function(*arrays, result)` fills in the result."""
     windows = [array.window for array in arrays]
-    nodes = tuple(w.storage.node if w.is_whole and type(w.storage) is Storage else w.snapshot() for w in windows)
+    nodes = tuple(window.node() for window in windows)
     node = current().add(Library, scalar_type(dtype), shape, name, function, nodes)
     return TracedArray(View.of(Storage(node, all(window.is_c_ordered() for window in windows))), dtype)
 
@@ -47,6 +47,8 @@ def _sorted(positions: bool, /, a: Any, axis: Any = -1, kind: Any = None, *, sta
     array = ravel(a) if axis is None or (positions and not as_array(a).ndim) else as_array(a)
     options = {"axis": axis_index(axis or 0, array.ndim), "kind": kind, "stable": stable}
     np.zeros((0,) * array.ndim).sort(**options)  # for NumPy's errors
+    if current().is_differentiated and not positions and array.dtype.kind not in "biu":
+        return call(np.take_along_axis, array, argsort(array, options["axis"], stable=True), options["axis"])  # type: ignore[no-any-return]
     name, function = ("np.argsort", _argsort_into) if positions else ("np.sort", _sort_into)
     return library_call(name, partial(function, options), [array], array.sizes, _INTP if positions else array.dtype)
 

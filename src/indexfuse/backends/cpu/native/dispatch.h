@@ -16,7 +16,7 @@
 #include "runtime.h"
 
 enum { ROOT_ARGS, ROOT_KWARGS, ROOT_FUNCTION, ROOTS };
-enum { FETCH_ROOT, FETCH_CONSTANT, FETCH_ITEM, FETCH_KEY, FETCH_ATTRIBUTE, FETCH_GLOBAL, FETCH_CELL };
+enum { FETCH_ROOT, FETCH_CONSTANT, FETCH_ITEM, FETCH_KEY, FETCH_ATTRIBUTE, FETCH_GLOBAL, FETCH_CELL, FETCH_APPLY };
 enum {
     EXPECT_MISSING, EXPECT_IDENTICAL, EXPECT_EQUAL, EXPECT_REPEAT, EXPECT_TYPE, EXPECT_SEQUENCE,
     EXPECT_DICT, EXPECT_CODE, EXPECT_INT, EXPECT_FLOAT, EXPECT_SCALAR, EXPECT_ARRAY, EXPECT_NAMES,
@@ -71,6 +71,14 @@ static inline PyArrayObject *ndarray_of(PyObject *array) {
 
 static inline PyObject *frame_bytes(const Variant *variant, const int64_t *frame) {
     return PyBytes_FromStringAndSize((const char *)frame, variant->words * (Py_ssize_t)sizeof *frame);
+}
+
+/* `exporter` is DLPack's exchange API, or a function that gives a capsule. `place` gets the device. */
+PyArrayObject *describe_foreign(PyObject *value, PyObject *exporter, PyObject *dtypes, long *place);
+
+/* `found` has two halves: what each lookup found, and then the ndarray that describes it if it is an array. */
+static inline PyArrayObject *array_found(const Variant *variant, PyObject *const *found, int lookup) {
+    return (PyArrayObject *)found[variant->lookup_count + lookup];
 }
 
 /* Fills `found` with new references and `frame` with params. Gives 1 if the variant fits, 0 if not, -1 on error. */

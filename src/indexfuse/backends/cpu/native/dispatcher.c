@@ -78,11 +78,12 @@ static Outcome run_in_python(const Variant *variant, PyObject *const *found, int
 static Outcome attempt(const Variant *variant, PyObject *const *roots) {
     PyObject *small_found[SMALL_CALL], **found = small_found;
     int64_t small_frame[SMALL_CALL], *frame = small_frame;
-    if (variant->lookup_count > SMALL_CALL) found = PyMem_New(PyObject *, variant->lookup_count);
+    int slots = 2 * variant->lookup_count;
+    if (slots > SMALL_CALL) found = PyMem_New(PyObject *, slots);
     if (variant->words > SMALL_CALL) frame = PyMem_New(int64_t, variant->words);
     Outcome outcome = {RAISED, NULL, {0, 0, 0}};
     if (found && frame) {
-        memset(found, 0, (size_t)variant->lookup_count * sizeof *found);
+        memset(found, 0, (size_t)slots * sizeof *found);
         int fits = match(variant, roots, found, frame);
         if (fits == 0) outcome.how = MISSED;
         int written, other, overlap = fits > 0 ? find_overlap(variant, found, &written, &other) : -1;
@@ -91,7 +92,7 @@ static Outcome attempt(const Variant *variant, PyObject *const *roots) {
             outcome.result = PyTuple_Pack(3, variant->lookups[written].name, variant->lookups[other].name, found[other]);
             outcome.how = outcome.result ? OVERLAPPED : RAISED;
         }
-        for (int k = 0; k < variant->lookup_count; k++) Py_XDECREF(found[k]);
+        for (int k = 0; k < slots; k++) Py_XDECREF(found[k]);
     } else {
         PyErr_NoMemory();
     }
@@ -219,7 +220,16 @@ static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
 
 static PyObject *get_num_threads(PyObject *module, PyObject *unused) { return PyLong_FromLong(pool_threads()); }
 
+static PyObject *describe(PyObject *module, PyObject *args) {
+    PyObject *value, *exporter, *dtypes;
+    long place;
+    if (!PyArg_ParseTuple(args, "OOO", &value, &exporter, &dtypes)) return NULL;
+    PyArrayObject *array = describe_foreign(value, exporter, dtypes, &place);
+    return array ? Py_BuildValue("Nl", array, place) : NULL;
+}
+
 static PyMethodDef functions[] = {
+    {"describe", describe, METH_VARARGS, "An ndarray over another library's array, and its DLPack device."},
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {NULL},

@@ -42,6 +42,8 @@ static PyObject *fetch(const Lookup *lookup, PyObject *const *roots, PyObject *c
         return Py_XNewRef(find_global(parent, lookup->key));
     case FETCH_CELL:
         return Py_XNewRef(PyCell_GET(PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(parent), lookup->position)));
+    case FETCH_APPLY:
+        return PyObject_CallOneArg(lookup->key, parent);
     default:
         value = PyObject_GetAttr(parent, lookup->key);
         if (!value && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
@@ -80,12 +82,24 @@ static int has_names(PyTypeObject *type, PyObject *names) {
     return 1;
 }
 
-static int take_array(const Lookup *lookup, PyObject *value, int64_t **word) {
+/* A new reference, or NULL if it is not where it was. The tracer then says what is wrong with it. */
+static PyObject *describe(PyObject *value, PyObject *expected) {
+    if (PyTuple_GET_SIZE(expected) == 3) {
+        if (is_wrapped(value) && PyUnicode_Compare(((ArrayBase *)value)->device, PyTuple_GET_ITEM(expected, 2))) return NULL;
+        return Py_NewRef(ndarray_of(value));
+    }
+    long place;
+    PyObject *array = (PyObject *)describe_foreign(value, PyTuple_GET_ITEM(expected, 3), PyTuple_GET_ITEM(expected, 4), &place);
+    if (!array) PyErr_Clear();
+    else if (place != PyLong_AsLong(PyTuple_GET_ITEM(expected, 5))) Py_CLEAR(array);
+    return array;
+}
+
+static int take_array(const Lookup *lookup, PyObject *value, PyObject **described, int64_t **word) {
     if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(lookup->expected, 0)) return 0;
-    PyArrayObject *array = ndarray_of(value);
+    PyArrayObject *array = (PyArrayObject *)(*described = describe(value, lookup->expected));
     PyArray_Descr *dtype = (PyArray_Descr *)PyTuple_GET_ITEM(lookup->expected, 1);
-    if (PyArray_NDIM(array) != lookup->number) return 0;
-    if (is_wrapped(value) && PyUnicode_Compare(((ArrayBase *)value)->device, PyTuple_GET_ITEM(lookup->expected, 2))) return 0;
+    if (!array || PyArray_NDIM(array) != lookup->number) return 0;
     if (PyArray_DESCR(array) != dtype && !PyArray_EquivTypes(PyArray_DESCR(array), dtype)) return 0;
     *(*word)++ = (int64_t)PyArray_DATA(array);
     *(*word)++ = PyArray_FLAGS(array);
@@ -94,7 +108,7 @@ static int take_array(const Lookup *lookup, PyObject *value, int64_t **word) {
     return 1;
 }
 
-static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *found, int64_t **word) {
+static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *found, PyObject **described, int64_t **word) {
     if (!value) return PyErr_Occurred() ? -1 : lookup->expect == EXPECT_MISSING;
     int has_type = (PyObject *)Py_TYPE(value) == lookup->expected, overflow;
     switch (lookup->expect) {
@@ -127,7 +141,7 @@ static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *f
         if (has_type) PyArray_ScalarAsCtype(value, (*word)++);
         return has_type;
     case EXPECT_ARRAY:
-        return take_array(lookup, value, word);
+        return take_array(lookup, value, described, word);
     default:
         return 0;
     }
@@ -149,7 +163,7 @@ static int has_same_aliasing(const Variant *variant, PyObject *const *found) {
         int own = variant->arrays[k], twin = -1;
         for (int earlier = 0; earlier < k && twin < 0; earlier++) {
             int other = variant->arrays[earlier];
-            if (has_same_memory(ndarray_of(found[own]), ndarray_of(found[other]))) twin = other;
+            if (has_same_memory(array_found(variant, found, own), array_found(variant, found, other))) twin = other;
         }
         if (twin != variant->lookups[own].same_memory) return 0;
     }
@@ -160,7 +174,7 @@ int match(const Variant *variant, PyObject *const *roots, PyObject **found, int6
     int64_t *word = frame;
     for (int k = 0; k < variant->lookup_count; k++) {
         found[k] = fetch(&variant->lookups[k], roots, found);
-        int fits = is_expected(&variant->lookups[k], found[k], found, &word);
+        int fits = is_expected(&variant->lookups[k], found[k], found, &found[variant->lookup_count + k], &word);
         if (fits <= 0) return fits;
     }
     if (!has_same_aliasing(variant, found)) return 0;

@@ -47,11 +47,11 @@ static int may_overlap_itself(PyArrayObject *array) {
 int find_overlap(const Variant *variant, PyObject *const *found, int *written, int *other) {
     for (int k = 0; k < variant->array_count; k++) {
         const Lookup *own = &variant->lookups[*written = variant->arrays[k]];
-        PyArrayObject *array = ndarray_of(found[*written]);
+        PyArrayObject *array = array_found(variant, found, *written);
         if (!own->written || own->same_memory >= 0 || PyArray_SIZE(array) == 0) continue;
         for (int j = 0; j < variant->array_count; j++) {
             if (variant->lookups[*other = variant->arrays[j]].same_memory >= 0) continue;
-            int shared = j == k ? may_overlap_itself(array) : overlaps(array, ndarray_of(found[*other]));
+            int shared = j == k ? may_overlap_itself(array) : overlaps(array, array_found(variant, found, *other));
             if (shared) return shared;
         }
     }

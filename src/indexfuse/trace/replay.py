@@ -1,0 +1,61 @@
+"""A finished Graph as a function again, so that a later call can differentiate what an earlier one computed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import INDEX, UNSIGNED
+from indexfuse.ir.expr import Expr, find
+from indexfuse.ir.graph import Graph, Input, Leaf, Node, Result, relinked
+from indexfuse.trace.array import TracedArray
+from indexfuse.trace.conversion import integer_value
+from indexfuse.trace.recording import current
+
+
+class Replay:
+    """Of the present trace, the part that leads to `ends`. It takes an array for each input, and some numbers."""
+
+    def __init__(self, ends: Sequence[Node]) -> None:
+        recording = current()
+        whole = Graph(tuple(recording.nodes), (), tuple(recording.checks), tuple(map(Result, ends)), (), ())
+        self._graph, self._sites = whole.substituted(recording.equalities, keep_detached=True), tuple(recording.sites)
+        self.inputs = [node for node in self._graph.nodes if isinstance(node, Input)]
+        exprs = [expr for node in self._graph.nodes for expr in (*node.shape, *node.domain, *node.exprs())]
+        params, sizes = find(exprs, "param"), {size for node in self.inputs for size in node.shape}
+        self._others = [param for param in params if param not in sizes]
+        self.numbers = [build.cast(_as_integer(param), INDEX) for param in self._others]
+        equalities = [
+            guard for guard in map(build.substituter(recording.equalities), recording.guards) if guard.op == "equal"
+        ]
+        self._facts = [guard for guard in equalities if set(params).issuperset(find([guard], "param"))]
+
+    def __call__(self, arrays: Sequence[TracedArray], numbers: Sequence[Any]) -> tuple[list[Node], list[Node]]:
+        """Adds the nodes to a trace that has no check yet. Gives those for the inputs, and those for the ends."""
+        recording, given = current(), list(zip(self.inputs, arrays, strict=True))
+        nodes: dict[Node, Node] = {node: recording.add(Leaf, node.dtype, a.sizes, a.element()) for node, a in given}
+        sizes = [pair for node, array in given for pair in zip(node.shape, array.sizes, strict=True)]
+        params = {old: new for old, new in sizes if old.op == "param"}
+        params.update(
+            (param, _from_integer(integer_value(n), param)) for param, n in zip(self._others, numbers, strict=True)
+        )
+        rewrite = build.rewriter(lambda expr: relinked(expr, nodes), params)
+        for fact in (*[build.equal(rewrite(old), new) for old, new in sizes], *map(rewrite, self._facts)):
+            recording.decide(fact)
+        recording.sites += self._sites
+        for node in self._graph.nodes:
+            if node not in nodes:
+                nodes[node] = replace(node.rewritten(rewrite, nodes), number=len(recording.nodes))
+                recording.nodes.append(nodes[node])
+        recording.checks.update(dict.fromkeys(nodes[check] for check in self._graph.checks))  # type: ignore[misc]
+        return [nodes[node] for node in self.inputs], [nodes[result.node] for result in self._graph.results]
+
+
+def _as_integer(param: Expr) -> Expr:
+    return build.bitcast(param, UNSIGNED[param.dtype.bits]) if param.dtype.kind == "f" else param
+
+
+def _from_integer(value: Expr, param: Expr) -> Expr:
+    if param.dtype.kind == "f":
+        return build.bitcast(build.cast(value, UNSIGNED[param.dtype.bits]), param.dtype)
+    return build.maximum(value, 0) if param.value.low >= 0 else build.convert(value, param.dtype)

@@ -1,0 +1,227 @@
+"""Reverse mode over the nodes of a Graph. The cotangents are more such nodes, so they fuse as any others do.
+
+The transpose of a read is a sum over the points that read one element. Where the coordinates allow it, that is a
+plain read or a Reduce, and else a Scatter with the read's own coordinates.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any, Protocol, TypeVar
+
+from indexfuse.ir import build
+from indexfuse.ir.build import ONE, ZERO, axes, convert, equal, loops_of, select
+from indexfuse.ir.dtypes import INDEX, INT32, DType
+from indexfuse.ir.expr import Expr, Exprs, extent, find
+from indexfuse.ir.graph import Library, Map, Node, Nonzero, Reduce, Scan, Scatter
+from indexfuse.ir.polynomial import bounds, multiply_all, split_by
+from indexfuse.transform.derivatives import NotDifferentiableError, active_parts, cotangent_type, read_cotangents
+
+N = TypeVar("N", bound=Node)
+
+
+class Growing(Protocol):
+    """A graph under construction."""
+
+    nodes: list[Node]
+
+    def add(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N: ...
+    def are_equal(self, a: Expr, b: Expr) -> bool: ...
+
+
+def active_nodes(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """Those that vary smoothly with the sources."""
+    active = set(sources)
+    for node in nodes:
+        values = node.exprs() if isinstance(node, Library) else node.exprs()[-1:]
+        has_active_base = isinstance(node, Scatter) and node.base in active
+        if node.dtype.kind == "f" and (has_active_base or any(active_parts(value, active) for value in values)):
+            active.add(node)
+    return active
+
+
+def pull_back(graph: Growing, sources: Sequence[Node], seeds: Iterable[tuple[Node, Expr]]) -> list[Node]:
+    """The cotangent of each source. A seed gives that of a node, at the node's own coordinates."""
+    return _Reverse(graph, sources, seeds).cotangents
+
+
+class _Reverse:
+    def __init__(self, graph: Growing, sources: Sequence[Node], seeds: Iterable[tuple[Node, Expr]]) -> None:
+        nodes = list(graph.nodes)
+        self._graph, self._active = graph, active_nodes(nodes, sources)
+        self._terms: dict[Node, list[Expr]] = defaultdict(list)
+        self._updates: dict[Node, list[tuple[Exprs, Expr, Exprs]]] = defaultdict(list)  # domain, value, coordinates
+        for node, seed in seeds:
+            self._terms[node].append(convert(seed, cotangent_type(node.dtype)))
+        for node in reversed(nodes):
+            if node in self._active and node not in sources and (node in self._terms or node in self._updates):
+                self._transpose(node, self._total(node))
+        self.cotangents = list(map(self._total, sources))
+
+    def _map(self, shape: Exprs, body: Expr) -> Node:
+        is_node = body.op == "read" and body.value.shape == shape and body.args == axes(shape)
+        return body.value if is_node else self._graph.add(Map, body.dtype, shape, body)
+
+    def _total(self, node: Node) -> Node:
+        dtype = cotangent_type(node.dtype)
+        total = self._map(node.shape, reduce(build.add, self._terms.pop(node, [build.const(0, dtype)])))
+        for over, value, coords in self._updates.pop(node, []):
+            total = self._graph.add(
+                Scatter, dtype, node.shape, over, value, total, coords, "add", _colliding(over, coords)
+            )
+        return total
+
+    def _transpose(self, node: Any, g: Node) -> None:
+        point = axes(node.domain)
+        if isinstance(node, Map):
+            self._spread(node, g.read(point))
+        elif isinstance(node, Reduce):
+            self._combination(node, g, tuple(v for axis, v in enumerate(point) if axis not in node.reduced))
+        elif isinstance(node, Scatter) and node.op:
+            self._combination(node, g, node.coords)
+        elif isinstance(node, Scatter):
+            self._assignment(node, g)
+        elif isinstance(node, Scan) and node.op == "add":
+            flipped = tuple(
+                build.subtract(build.subtract(node.shape[k], 1), v) if k == node.axis else v
+                for k, v in enumerate(point)
+            )
+            later = self._graph.add(Scan, g.dtype, node.shape, node.shape, g.read(flipped), "add", node.axis)
+            self._spread(node, later.read(flipped))
+        elif isinstance(node, Library) and node.name.endswith("matmul"):
+            self._product(node, g)
+        else:
+            raise NotDifferentiableError(node.name if isinstance(node, Library) else f"A running {node.op}")
+
+    def _spread(self, node: Any, seed: Expr) -> None:
+        """Passes on the cotangent of a node's body."""
+        if active_parts(node.body, self._active):
+            # As a node it is read now, so a later Scatter may take over the memory that it is read from.
+            picked = self._map(node.domain, convert(seed, cotangent_type(node.body.dtype))).read(axes(node.domain))
+            for read, value in read_cotangents(node.body, picked, self._active).items():
+                self._contribute(read.value, node.domain, read.args, value)
+
+    def _contribute(self, source: Node, over: Exprs, coords: Exprs, value: Expr) -> None:
+        point, are_equal = axes(over), self._graph.are_equal
+        used = frozenset().union(*[coord.variables for coord in coords])
+        summed = tuple(axis for axis, v in enumerate(point) if v is not ZERO and v not in used)
+        if summed:
+            shape = tuple(size for axis, size in enumerate(over) if axis not in summed)
+            value = self._graph.add(Reduce, value.dtype, shape, over, value, "add", summed).read(axes(shape))
+            kept = [v for axis, v in enumerate(point) if axis not in summed]
+            coords = tuple(map(build.substituter(dict(zip(kept, axes(shape), strict=True))), coords))
+            over, point = shape, axes(shape)
+        own = axes(source.shape)
+        if len(set(loops_of(coords))) == len(loops_of(coords)) and all(
+            (c is ZERO or c.op == "var") and are_equal(ONE if c is ZERO else extent(c), size)
+            for c, size in zip(coords, source.shape, strict=True)
+        ):
+            place = tuple(ZERO if v is ZERO else own[coords.index(v)] for v in point)
+        elif are_equal(build.ravel(coords, source.shape), build.ravel(point, over)) and are_equal(
+            multiply_all(over), multiply_all(source.shape)
+        ):
+            place = build.unravel(build.ravel(own, source.shape), over)
+        else:
+            self._updates[source].append((over, self._map(over, value).read(point), coords))
+            return
+        self._terms[source].append(self._map(over, value).read(place))
+
+    def _assignment(self, node: Scatter, g: Node) -> None:
+        """Of several writes to one element, only the last receives its cotangent."""
+        seed, point = g.read(node.coords), axes(node.over)
+        if node.colliding and active_parts(node.body, self._active):
+            picking = frozenset(loops_of(point[axis] for axis in node.colliding))
+            keys = {axis: coord for axis, coord in enumerate(node.coords) if coord.variables & picking}
+            picking = picking.union(*[coord.variables for coord in keys.values()])
+            over = tuple(
+                size if v in picking else build.minimum(size, 1) for v, size in zip(point, node.over, strict=True)
+            )
+            order = tuple(v for v in point if v in picking)
+            position, shape = build.ravel(order, tuple(map(extent, order))), tuple(node.shape[axis] for axis in keys)
+            key = tuple(keys.values())
+            last = self._graph.add(
+                Scatter, INDEX, shape, over, position, self._map(shape, ZERO), key, None, _colliding(over, key)
+            )
+            seed = select(equal(last.read(key), position), seed, 0)
+        self._spread(node, seed)
+        if node.base in self._active:
+            fields = (node.over, build.const(0, g.dtype), g, node.coords, None, node.colliding)
+            self._terms[node.base].append(self._graph.add(Scatter, g.dtype, node.shape, *fields).read(axes(node.shape)))
+
+    def _combination(self, node: Reduce | Scatter, g: Node, place: Exprs) -> None:
+        """`place` is the element of the node that each point of its domain goes into."""
+        own = axes(node.shape)
+        base = convert(node.base.read(own), g.dtype) if isinstance(node, Scatter) else None
+
+        def combined(op: str, part: Callable[[Expr, Exprs], Expr]) -> Node:
+            body = part(convert(node.body, g.dtype), place)
+            if isinstance(node, Reduce):
+                return self._graph.add(Reduce, body.dtype, node.shape, node.over, body, op, node.reduced)
+            assert base is not None
+            fields = (node.over, body, self._map(node.shape, part(base, own)), place, op, node.colliding)
+            return self._graph.add(Scatter, body.dtype, node.shape, *fields)
+
+        share = _share_of(node, g, combined)
+        seed = share(convert(node.body, g.dtype), place)
+        self._spread(node, build.apply("negative", seed) if node.op == "subtract" else seed)
+        if isinstance(node, Scatter) and base is not None and node.base in self._active:
+            self._terms[node.base].append(self._map(node.shape, share(base, own)).read(own))
+
+    def _product(self, node: Library, g: Node) -> None:
+        def transposed(matrix: Node) -> Node:
+            *batch, rows, columns = axes(shape := (*matrix.shape[:-2], *matrix.shape[:-3:-1]))
+            return self._map(shape, matrix.read((*batch, columns, rows)))
+
+        a, b = node.arguments
+        for source, factors in ((a, lambda: (g, transposed(b))), (b, lambda: (transposed(a), g))):
+            if source in self._active:
+                shape = (*node.shape[:-2], *source.shape[-2:])
+                product = self._graph.add(Library, g.dtype, shape, node.name, node.function, factors())  # type: ignore[no-untyped-call]
+                coords = tuple(map(self._broadcast_coord, source.shape[::-1], axes(shape)[::-1]))[::-1]
+                self._contribute(source, shape, coords, convert(product.read(axes(shape)), source.dtype))
+
+    def _broadcast_coord(self, size: Expr, point: Expr) -> Expr:
+        if point is ZERO or self._graph.are_equal(size, extent(point)):
+            return point
+        return ZERO if self._graph.are_equal(size, ONE) else build.multiply(point, select(equal(size, 1), ZERO, ONE))
+
+
+def _share_of(node: Reduce | Scatter, g: Node, combined: Callable[..., Node]) -> Callable[[Expr, Exprs], Expr]:
+    """A function that gives the cotangent of a value which was combined into the element at some coordinates."""
+    if node.op in ("add", "subtract"):
+        return lambda value, at: g.read(at)
+    if node.op == "multiply":
+        zeros = combined("add", lambda value, at: convert(equal(value, 0), INT32))
+        others = combined("multiply", lambda value, at: select(equal(value, 0), 1, value))
+
+        def of_product(value: Expr, at: Exprs) -> Expr:
+            is_zero = equal(value, 0)
+            rest = build.apply("divide", others.read(at), select(is_zero, 1, value))
+            return select(equal(zeros.read(at), convert(is_zero, INT32)), build.multiply(g.read(at), rest), 0)
+
+        return of_product
+
+    def wins(value: Expr, at: Exprs) -> Expr:
+        return equal(convert(convert(value, node.dtype), g.dtype), convert(node.read(at), g.dtype))
+
+    ties = combined("add", lambda value, at: convert(wins(value, at), INT32))
+    return lambda value, at: select(
+        wins(value, at), build.apply("divide", g.read(at), convert(ties.read(at), g.dtype)), 0
+    )
+
+
+def _colliding(over: Exprs, coords: Exprs) -> tuple[int, ...]:
+    def is_told(atom: Expr) -> bool:
+        """Whether some coordinate changes whenever the atom does."""
+        splits = [split_by(coord, atom) for coord in coords]
+        return any(not a.variables and not b.variables and (bounds(a)[0] > 0 or bounds(a)[1] < 0) for a, b in splits)
+
+    listed: Mapping[Expr, Expr] = {
+        read.args[0]: read for read in find(coords, "read") if isinstance(read.value, Nonzero)
+    }
+
+    def is_distinct(v: Expr) -> bool:
+        parts = build.unravel(listed[v], listed[v].value.over) if v in listed else (v,)
+        return is_told(v) or all(part is ZERO or is_told(part) for part in parts)
+
+    return tuple(axis for axis, v in enumerate(axes(over)) if v is not ZERO and not is_distinct(v))

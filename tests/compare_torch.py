@@ -1,0 +1,73 @@
+"""The comparison with eager PyTorch: results, exceptions, aliasing, writes and gradients."""
+
+import warnings
+
+import torch
+from compare import leaves
+
+import indexfuse as ix
+
+
+def numbered(*shape, dtype=torch.float32):
+    return torch.arange(torch.Size(shape).numel()).reshape(shape).to(dtype)
+
+
+def _copy(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = torch.empty(0, dtype=value.dtype).set_(
+        value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride()
+    )
+    return copy.requires_grad_(value.requires_grad)
+
+
+def _outcome(function, args):
+    args = list(map(_copy, args))
+    try:
+        return args, function(*args), None
+    except ix.TraceError:
+        raise
+    except Exception as error:
+        return args, None, error
+
+
+def _tensors(value):
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _aliasing(result, args):
+    def memory(tensor):
+        return tensor.untyped_storage().data_ptr()
+
+    return [[(a is b, memory(a) == memory(b)) for b in _tensors(args)] for a in _tensors(result) if a.numel()]
+
+
+def _gradients(result, args):
+    outputs = [tensor for tensor in _tensors([result, args]) if tensor.requires_grad]
+    inputs = [tensor for tensor in _tensors(args) if tensor.requires_grad and tensor.is_leaf]
+    seeds = [(numbered(*tensor.shape) % 5 - 1).to(tensor.dtype) for tensor in outputs]
+    return torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True) if inputs else ()
+
+
+def check_torch(function, *args, reference=None, errors=None, aliasing=True, gradients=True):
+    """`errors` maps a type that PyTorch raises to another that we may raise instead. Gives our error."""
+    jitted = function if hasattr(function, "cache_info") else ix.jit(function)
+    with warnings.catch_warnings(action="ignore"):
+        their_args, expected, their_error = _outcome(reference or jitted.__wrapped__, args)
+    our_args, actual, error = _outcome(jitted, args)
+    allowed = (type(their_error), (errors or {}).get(type(their_error)))
+    if isinstance(their_error, NotImplementedError):
+        allowed += (RuntimeError,)
+    if type(error) not in allowed or (their_error and not error):
+        raise AssertionError(f"PyTorch gave {their_error!r}") from error
+    torch.testing.assert_close(_tensors(our_args), _tensors(args if error else their_args), equal_nan=True)
+    if not error:
+        assert type(actual) is type(expected)
+        for a, b in zip(leaves(actual), leaves(expected), strict=True):
+            assert type(a) is type(b)
+            torch.testing.assert_close(a, b, equal_nan=True)
+        assert not aliasing or _aliasing(actual, our_args) == _aliasing(expected, their_args)
+        assert [t.requires_grad for t in _tensors(actual)] == [t.requires_grad for t in _tensors(expected)]
+        if gradients:
+            torch.testing.assert_close(_gradients(actual, our_args), _gradients(expected, their_args), equal_nan=True)
+    return error

@@ -13,6 +13,8 @@ import pytest
 
 import indexfuse as ix
 from indexfuse import _jit, _operations
+from indexfuse.torch import operators  # noqa: F401 (fills the table)
+from indexfuse.torch.table import OPERATORS
 from indexfuse.trace.protocols import IMPLEMENTATIONS
 
 ROOT = Path(__file__).parent.parent
@@ -37,13 +39,19 @@ def test_docstrings():
     functions = [
         _jit.jit,
         ix.asarray,
+        ix.grad,
+        ix.vjp,
         *[getattr(_operations, name).__wrapped__ for name in ("index_select", "embedding", "div")],
     ]
     runner = doctest.DocTestRunner()
     for function in functions:
         runner.run(
             doctest.DocTestParser().get_doctest(
-                function.__doc__, vars(_operations) | {"asarray": ix.asarray}, "", "", 0
+                function.__doc__,
+                vars(_operations) | {name: getattr(ix, name) for name in ("asarray", "grad", "vjp")},
+                "",
+                "",
+                0,
             )
         )
     assert runner.tries >= 5 and not runner.failures
@@ -54,6 +62,16 @@ def test_the_docs_list_exactly_what_is_supported():
     listed = re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|.*", numpys, re.M)))
     assert {eval(f"np.{name}", {"np": np}) for name in listed} == set(filter(callable, IMPLEMENTATIONS))
     assert all(f"`{name}" in ours for name in ix.__all__)
+
+
+def test_the_docs_list_exactly_the_supported_operators():
+    table = (ROOT / "docs/pytorch.md").read_text().split("| Kind | Operators |")[1].split("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == {name for name in OPERATORS if re.fullmatch(r"[a-z]\w*(?<!_)", name)}
+
+
+def test_torch_is_imported_only_when_it_is_used():
+    code = "import sys, numpy, indexfuse as ix; ix.grad(numpy.sum)(numpy.ones(2)); print('torch' in sys.modules)"
+    assert output_of(sys.executable, "-c", code) == "False\n"
 
 
 def test_the_example_matches_numpy_on_real_weights():

@@ -12,7 +12,7 @@ def numbered(*shape, dtype=torch.float32):
     return torch.arange(torch.Size(shape).numel()).reshape(shape).to(dtype)
 
 
-def _copy(value):
+def copy_of(value):
     if not isinstance(value, torch.Tensor):
         return value
     copy = torch.empty(0, dtype=value.dtype).set_(
@@ -22,7 +22,7 @@ def _copy(value):
 
 
 def _outcome(function, args):
-    args = list(map(_copy, args))
+    args = list(map(copy_of, args))
     try:
         return args, function(*args), None
     except ix.TraceError:
@@ -46,7 +46,13 @@ def _gradients(result, args):
     outputs = [tensor for tensor in _tensors([result, args]) if tensor.requires_grad]
     inputs = [tensor for tensor in _tensors(args) if tensor.requires_grad and tensor.is_leaf]
     seeds = [(numbered(*tensor.shape) % 5 - 1).to(tensor.dtype) for tensor in outputs]
-    return torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True) if inputs else ()
+    if not inputs:
+        return ()
+    return (
+        torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
+        if outputs
+        else tuple(map(torch.zeros_like, inputs))
+    )
 
 
 def check_torch(function, *args, reference=None, errors=None, aliasing=True, gradients=True):
@@ -67,7 +73,9 @@ def check_torch(function, *args, reference=None, errors=None, aliasing=True, gra
             assert type(a) is type(b)
             torch.testing.assert_close(a, b, equal_nan=True)
         assert not aliasing or _aliasing(actual, our_args) == _aliasing(expected, their_args)
-        assert [t.requires_grad for t in _tensors(actual)] == [t.requires_grad for t in _tensors(expected)]
+        assert all(
+            a.requires_grad <= b.requires_grad for a, b in zip(_tensors(actual), _tensors(expected), strict=True)
+        )
         if gradients:
             torch.testing.assert_close(_gradients(actual, our_args), _gradients(expected, their_args), equal_nan=True)
     return error

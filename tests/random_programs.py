@@ -13,8 +13,6 @@ from compare import INEXACT, LAYOUTS, assert_identical, check, clone, laid_out, 
 
 import indexfuse as ix
 
-DATA_DTYPES = ["f4", "f4", "f4", "f8", "f2", "i8", "i4", "i2", "u1", "i1", "u4", "u8", "?"]
-INDEX_DTYPES = ["i8", "i8", "i4", "i2", "i1", "u1", "u2", "u4", "u8"]
 PAD_MODES = ["constant", "constant", "edge", "wrap", "reflect", "symmetric"]
 MAX_ELEMENTS = 2_000_000
 
@@ -30,24 +28,34 @@ def _spread(value, target, key):
 REFERENCE = {"first": lambda value: value.copy() if isinstance(value, np.ndarray) else value, "spread": _spread}
 
 
-def _subject_source(source):
+def subject_source(source):
     return re.sub(r"\bfirst\((\w+)\)", r"\1", re.sub(r"\bspread\(([\w.()]+), .*\)\)$", r"\1)", source, flags=re.M))
 
 
 class Program:
     """Grows a line at a time. Each line is tried on an example, and most lines that fail are dropped."""
 
+    DATA_DTYPES = ("f4", "f4", "f4", "f8", "f2", "i8", "i4", "i2", "u1", "i1", "u4", "u8", "?")
+    INDEX_DTYPES = ("i8", "i8", "i4", "i2", "i1", "u1", "u2", "u4", "u8")
+    LAYOUTS = LAYOUTS
+    STEPS = ("", "", "", "2", "-1", "-2", "3", "k")
+    ERRORS = (IndexError, ValueError, TypeError, OverflowError)
+
     def __init__(self, seed):
         self.random = r = random.Random(seed)
         self.parameters = {}
         for k in range(r.randint(1, 3)):
-            self.parameters[f"x{k}"] = ("data", r.choice(DATA_DTYPES), self._dims(r.choice([0, 1, 1, 2, 2, 2, 3, 3])))
+            self.parameters[f"x{k}"] = (
+                "data",
+                r.choice(self.DATA_DTYPES),
+                self._dims(r.choice([0, 1, 1, 2, 2, 2, 3, 3])),
+            )
         for k in range(r.randint(1, 2)):
-            self.parameters[f"i{k}"] = ("index", r.choice(INDEX_DTYPES), self._dims(r.choice([0, 1, 1, 1, 1, 2])))
+            self.parameters[f"i{k}"] = ("index", r.choice(self.INDEX_DTYPES), self._dims(r.choice([0, 1, 1, 1, 1, 2])))
         self.parameters["m"] = ("data", "?", self.parameters["x0"][2][: r.randint(1, 3)])
         self.parameters["k"] = ("number", "int", "")
         self.parameters["s"] = ("number", "float", "")
-        self.layouts = {name: r.choice(LAYOUTS) if r.random() < 0.25 else "c" for name in self.parameters}
+        self.layouts = {name: r.choice(self.LAYOUTS) if r.random() < 0.25 else "c" for name in self.parameters}
         self.sizes = {dim: r.choice([2, 3, 3, 4, 5, 8, 17, 19, 33]) for dim in "abc"}
         self.example = self.arguments(self.sizes, seed)
         self.lines = []
@@ -80,7 +88,7 @@ class Program:
 
     def _run(self, lines):
         with warnings.catch_warnings(action="ignore"):
-            return _define(self._source([*lines, "return locals()"]), REFERENCE)(*clone(self.example)[0])
+            return define(self._source([*lines, "return locals()"]), REFERENCE)(*clone(self.example)[0])
 
     def _try_line(self):
         r = self.random
@@ -88,7 +96,7 @@ class Program:
         line = self._write() if r.random() < 0.35 else f"{name} = {self._expression()}"
         try:
             values = self._run([*self.lines, line])
-        except (IndexError, ValueError, TypeError, OverflowError):
+        except self.ERRORS:
             if r.random() < 0.01:
                 self.lines.append(line.replace(f"{name} = ", ""))
             return
@@ -115,7 +123,7 @@ class Program:
 
         choices = [
             *[":"] * 4,
-            *[f"{bound()}:{bound()}:{r.choice(['', '', '', '2', '-1', '-2', '3', 'k'])}"] * 4,
+            *[f"{bound()}:{bound()}:{r.choice(self.STEPS)}"] * 4,
             *[f"first({self._array('iu') if r.random() < 0.3 else 'i0'})"] * 5,
             *[f"first({self._array('b')})"] * 3,
             *[f"{array} > {r.choice(['0', 's'])}", f"np.arange(len({array}))", "i0.reshape(-1)[0]"],
@@ -138,7 +146,7 @@ class Program:
             f"np.where({self._array()} > 0, {a}, {b})",
             r.choice([f"abs({a})", f"-{a}", f"~{a}", f"np.sqrt({a})", f"np.logical_and({a}, {b})"]),
             f"np.{r.choice(['minimum', 'maximum'])}({a} + 0, {b}) + 0",
-            f"{whole}.astype('{r.choice(DATA_DTYPES)}')",
+            f"{whole}.astype('{r.choice(self.DATA_DTYPES)}')",
         ]
         reductions = [
             f"{whole}.astype('{r.choice(['f4', 'f8', 'u1'])}').{r.choice(['sum', 'mean'])}({axes})",
@@ -222,7 +230,7 @@ class Program:
         )
 
 
-def _define(source, names):
+def define(source, names):
     namespace = {"np": np, **names}
     exec(source, namespace)
     return namespace["program"]
@@ -232,8 +240,8 @@ def check_program(seed, **options):
     """Gives False if it was refused for the one documented reason that can apply to these programs."""
     program = Program(seed)
     r = program.random
-    source = _subject_source(program.source)
-    jitted, reference = ix.jit(_define(source, {}), **options), _define(program.source, REFERENCE)
+    source = subject_source(program.source)
+    jitted, reference = ix.jit(define(source, {}), **options), define(program.source, REFERENCE)
     small = {dim: r.choice([0, 1, 1, 2, 3, 7, 20]) for dim in "abc"}
     same_short = {dim: size if size <= 16 else r.randint(17, 70) for dim, size in program.sizes.items()}
     large = program.sizes | {r.choice("abc"): r.choice([300, 5000, 40_001])}
@@ -262,10 +270,10 @@ def check_resident_program(seed):
     layouts = ["buffer", "channels", "width", "height"]
     placed = [ix.asarray(a, "vulkan", program.random.choice(layouts)) if isinstance(a, np.ndarray) else a for a in args]
     with warnings.catch_warnings(action="ignore"):
-        expected = run(_define(program.source, REFERENCE), tuple(args), {})
+        expected = run(define(program.source, REFERENCE), tuple(args), {})
     if expected.error:
         return False
-    results = ix.jit(_define(_subject_source(program.source), {}))(*placed)
+    results = ix.jit(define(subject_source(program.source), {}))(*placed)
     actual = [value.numpy() if isinstance(value, ix.Array) else value for value in (*results, *placed)]
     assert_identical(actual, [*expected.result, *expected.args[0]])
     return True
@@ -282,13 +290,13 @@ def as_writes(seed):
 
         return write_results
 
-    reference = _define(program.source, REFERENCE)
+    reference = define(program.source, REFERENCE)
     with warnings.catch_warnings(action="ignore"):
         outcome = run(reference, tuple(program.example), {})
     if outcome.error:
         return None
     results = [np.zeros_like(value) for value in outcome.result]
-    return writing(_define(_subject_source(program.source), {})), writing(reference), (results, *program.example)
+    return writing(define(subject_source(program.source), {})), writing(reference), (results, *program.example)
 
 
 def _largest_value(program, sizes):

@@ -190,3 +190,10 @@ def test_reducing_what_a_mask_selects(dtype, layout):
         return x[:, columns].sum(0), x[:, columns].any(0), x[rows].sum(1), x[rows].sum(0), x.T[columns].sum(1)
 
     check(program, laid_out(seq(37, 300, dtype=dtype), layout), seq(37) % 3 > 0, seq(300) % 5 > 1)
+
+
+def test_masks_compress_every_width_beside_every_other():
+    sizes = ["u1", "f2", "i4", "f8"]
+    arrays = [(np.arange(300) * 7 % 11).astype(dtype) for dtype in sizes]
+    check(lambda xs: [(x[y > 4], x[y[::-1] > x]) for x in xs for y in xs] + [np.flatnonzero(x) for x in xs], arrays)
+    check(lambda xs, i: [(x[i][y > 4], (y > 2)[x > 4]) for x in xs for y in xs], arrays, np.arange(300)[::-1])

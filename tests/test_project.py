@@ -78,6 +78,10 @@ def test_the_example_matches_numpy_on_real_weights():
     assert "bit for bit" in output_of(sys.executable, ROOT / "examples/gpt2_embedding.py")
 
 
+def test_the_graph_network_trains_to_the_same_loss():
+    assert "the same loss" in output_of(sys.executable, ROOT / "examples/train_graph_network.py")
+
+
 @pytest.mark.parametrize("name", ["warp_photograph", "graph_attention"])
 def test_the_examples_of_whole_programs(name, tmp_path):
     assert "as NumPy" in output_of(sys.executable, ROOT / f"examples/{name}.py", cwd=tmp_path)

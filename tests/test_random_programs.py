@@ -4,11 +4,17 @@ import pytest
 from compare import check
 from interpreter import interpret
 from random_programs import as_writes, check_program
+from random_torch_programs import check_torch_program
 
 
 @pytest.mark.parametrize("first", range(0, 300, 20))
 def test_random_programs_agree_with_numpy(device, first):
     assert sum(check_program(seed) for seed in range(first, first + 20)) >= 18
+
+
+@pytest.mark.parametrize("first", range(0, 100, 25))
+def test_random_programs_agree_with_pytorch(first):
+    assert sum(check_torch_program(seed) for seed in range(first, first + 25)) >= 22
 
 
 def test_the_graph_alone_agrees_with_numpy():

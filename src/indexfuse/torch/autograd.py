@@ -7,7 +7,6 @@ import torch
 from indexfuse._jit import Operation
 from indexfuse.ir.signature import host_array
 from indexfuse.torch.tensor import TracedTensor
-from indexfuse.trace.array import fresh_array
 from indexfuse.trace.differentiation import cotangents
 from indexfuse.trace.protocols import contents_of
 from indexfuse.trace.replay import Replay
@@ -22,10 +21,7 @@ class Backward:
             sources = {k: node for k, node in enumerate(nodes) if needed[k]}
             seeds = [(end, grad.contents()) for end, grad in zip(ends, grads, strict=True) if grad is not None]
             found = dict(zip(sources, cotangents(list(sources.values()), seeds), strict=True))
-            return tuple(
-                TracedTensor(fresh_array(node.shape, found[k], node.dtype.numpy)) if k in found else None
-                for k, node in enumerate(nodes)
-            )
+            return tuple(TracedTensor(found[k]) if k in found else None for k in range(len(nodes)))
 
         self.pull_back = Operation(pull_back, device)
 

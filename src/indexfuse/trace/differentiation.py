@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from indexfuse.ir import build
-from indexfuse.ir.expr import Expr
-from indexfuse.ir.graph import Leaf, Node
+from indexfuse.ir.dtypes import DType
+from indexfuse.ir.graph import Leaf, Node, Scatter
 from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
 from indexfuse.trace.conversion import as_array
@@ -54,8 +54,8 @@ def copied(value: Any) -> Any:
     return value.like(value.contents().copy()) if isinstance(contents_of(value), TracedArray) else value
 
 
-def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]]) -> list[Expr]:
-    """Of each source, in its own type and at its own coordinates."""
+def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]]) -> list[TracedArray]:
+    """Of each source, in its own type."""
     for node, seed in seeds:
         if seed.ndim != len(node.shape):
             raise ValueError(f"A cotangent has {seed.ndim} axes, but its result has {len(node.shape)}")
@@ -66,7 +66,13 @@ def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]
         found = pull_back(current(), sources, values)
     except NotDifferentiableError as error:
         refuse(f"{error} has no gradient", "Keep what is differentiated out of it")
-    return [build.convert(g.read(build.axes(g.shape)), source.dtype) for g, source in zip(found, sources, strict=True)]
+    return [_as_array(g, source.dtype) for g, source in zip(found, sources, strict=True)]
+
+
+def _as_array(node: Node, dtype: DType) -> TracedArray:
+    if isinstance(node, Scatter) and node.dtype is dtype:
+        return TracedArray(View.of(Storage(node)), dtype.numpy)
+    return fresh_array(node.shape, build.convert(node.read(build.axes(node.shape)), dtype), dtype.numpy)
 
 
 class Differentiated:
@@ -99,9 +105,8 @@ class Differentiated:
         def gradient(value: Any) -> Any:
             if not _is_real(value):
                 return None
-            array = as_array(contents_of(value))
-            is_scalar = array.is_scalar or is_number(value)
-            return like(value, fresh_array(array.sizes, next(found), array.dtype.newbyteorder("="), scalar=is_scalar))
+            array, is_scalar = next(found), is_number(value) or as_array(contents_of(value)).is_scalar
+            return like(value, array[()] if is_scalar else array)
 
         gradients = {place: map_leaves(gradient, self._primals[place]) for place in self._order}
         return tuple(gradients[place] for place in range(len(gradients)))

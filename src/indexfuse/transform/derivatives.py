@@ -76,8 +76,11 @@ def active_parts(body: Expr, active: Container[Node]) -> list[Expr]:
     return list(parts)
 
 
-def read_cotangents(body: Expr, seed: Expr, active: Container[Node]) -> dict[Expr, Expr]:
-    """For each read of an active node. What a `select` did not choose gives 0, even where its slope is not finite."""
+def read_cotangents(body: Expr, value: Expr, seed: Expr, active: Container[Node]) -> dict[Expr, Expr]:
+    """For each read of an active node. `value` equals the body, and may be cheaper.
+
+    What a `select` did not choose gives 0, even where its slope is not finite.
+    """
     parts = active_parts(body, active)
     totals, chosen = {body: seed}, {body: build.TRUE}
     for expr in reversed(parts):
@@ -91,7 +94,8 @@ def read_cotangents(body: Expr, seed: Expr, active: Container[Node]) -> dict[Exp
         elif expr.op == "cast":
             shares = [build.convert(g, cotangent_type(expr.args[0].dtype))]
         elif expr.op in _RULES:
-            shares = [build.select(live[0], s.expr, 0) for s in _RULES[expr.op](*map(Real, (g, expr, *expr.args)))]
+            operands = map(Real, (g, value if expr is body else expr, *expr.args))
+            shares = [build.select(live[0], share.expr, 0) for share in _RULES[expr.op](*operands)]
         else:
             raise NotDifferentiableError("A function of a float's bits, such as frexp or nextafter,")
         for arg, share, condition in zip(expr.args, shares, live, strict=False):

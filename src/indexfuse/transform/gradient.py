@@ -98,7 +98,8 @@ class _Reverse:
         if active_parts(node.body, self._active):
             # As a node it is read now, so a later Scatter may take over the memory that it is read from.
             picked = self._map(node.domain, convert(seed, cotangent_type(node.body.dtype))).read(axes(node.domain))
-            for read, value in read_cotangents(node.body, picked, self._active).items():
+            own = node.read(axes(node.shape)) if isinstance(node, Map) else node.body
+            for read, value in read_cotangents(node.body, own, picked, self._active).items():
                 self._contribute(read.value, node.domain, read.args, value)
 
     def _contribute(self, source: Node, over: Exprs, coords: Exprs, value: Expr) -> None:

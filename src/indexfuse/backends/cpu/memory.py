@@ -129,8 +129,11 @@ def _compress(function: Function, value: Value, mask: Value, target: Target) -> 
     if not target.has_avx2 or target.has_compress or words * value.lanes != 8:
         # As integers, because LLVM's fallback aborts on floats.
         bits = function.convert("bitcast", value, {"float": "i32", "double": "i64"}.get(value.element, value.element))
+        # It also aborts on less than a register. Lanes that repeat the real ones come after them, so do no harm.
+        lanes = [k % value.lanes for k in range(max(value.lanes, 128 // int(bits.element[1:])))]
+        bits, mask = function.shuffle(bits, lanes), function.shuffle(mask, lanes)
         packed = function.intrinsic("experimental.vector.compress", bits, mask, bits._replace(name="poison"))
-        return function.convert("bitcast", packed, value.element)
+        return function.convert("bitcast", function.shuffle(packed, lanes[: value.lanes]), value.element)
     # AVX2 has no compress, but can permute eight words by a row of a table.
     table = f"compress{value.lanes}"
     function.module.definitions.setdefault(table, f"@{table} = private constant {_permutations(value.lanes)}")

@@ -13,6 +13,7 @@ import indexfuse as ix
 
 ROUNDS = 7
 ROUND_SECONDS = 0.05
+PAUSE_SECONDS = 0.01  # for the last contender's threads to stop spinning
 
 
 def use_an_empty_cache():
@@ -35,6 +36,8 @@ def assert_agree(actual, expected):
 
 
 def _round(function, args, calls):
+    time.sleep(PAUSE_SECONDS)
+    function(*args)
     start = time.perf_counter()
     for _ in range(calls):
         function(*args)
@@ -43,7 +46,7 @@ def _round(function, args, calls):
 
 def seconds_per_call(*contenders):
     """For each (function, args), the median of several rounds. The contenders take turns, so noise hits all alike."""
-    calls = [max(int(ROUND_SECONDS / _round(function, args, 3)), 3) for function, args in contenders]
+    calls = [max(int(ROUND_SECONDS / _round(function, args, 2)), 1) for function, args in contenders]
     rounds = [[_round(*c, n) for c, n in zip(contenders, calls, strict=True)] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

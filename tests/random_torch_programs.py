@@ -101,7 +101,7 @@ class TorchProgram(Program):
                 f"{a}[{key}] {r.choice('+-*')}= {value}",
                 f"{a} {r.choice('+-*')}= {value}",
                 f"{a}.masked_fill_(first({self._array('b')}), 2)",
-                f"{a}.index_add_({axis}, {self._positions(a, axis)}, {value})",
+                f"{a}.index_add_({axis}, {self._positions(a, axis)}, first({self._array()}))",
             ]
         )
 

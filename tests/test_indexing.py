@@ -197,3 +197,10 @@ def test_masks_compress_every_width_beside_every_other():
     arrays = [(np.arange(300) * 7 % 11).astype(dtype) for dtype in sizes]
     check(lambda xs: [(x[y > 4], x[y[::-1] > x]) for x in xs for y in xs] + [np.flatnonzero(x) for x in xs], arrays)
     check(lambda xs, i: [(x[i][y > 4], (y > 2)[x > 4]) for x in xs for y in xs], arrays, np.arange(300)[::-1])
+
+
+def test_tables_of_bytes():
+    jitted, image = ix.jit(lambda table, image: table[image]), (np.arange(1000) * 77 % 256).astype("u1")
+    for size in (1, 100, 128, 255, 256, 300):
+        for places in (image, image % min(size, 255), image.astype("u2")):
+            check(jitted, (np.arange(size) * 3).astype("i1"), places)

@@ -14,7 +14,7 @@ from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.nest import Nest
 from indexfuse.backends.cpu.target import Target
 from indexfuse.backends.cpu.values import Values
-from indexfuse.ir.build import TRUE
+from indexfuse.ir.build import FALSE, TRUE
 from indexfuse.ir.expr import Expr, extent
 
 _BOX = Value("%box", "ptr")
@@ -35,6 +35,7 @@ class _Emitter:
         self._values = Values(function, frame, partial(reductions.reduce, dict(nest.reduction_widths)))
         kernel = nest.kernel
         self._values.written = kernel.target.value if kernel.target else None
+        self._values.has_byte_permutes = target.has_compress
         self._values.lookahead = nest.lookahead
         self._loops = tuple(loop for loop in kernel.loops if loop is not nest.column)
         deciding = kernel.where.variables | {kernel.counter and kernel.counter.loop}
@@ -167,4 +168,5 @@ class _Emitter:
         if kernel.target not in kernel.loads():
             values.prefetch(kernel.target, to_write=True)
         mask = values.spread(tile.mask, span) if tile.mask else None
-        memory.store(function, values.place(kernel.target, span), value, mask)
+        streams = None if self._nest.streams is FALSE else values.of(self._nest.streams)
+        memory.store(function, values.place(kernel.target, span), value, mask, streams)

@@ -12,7 +12,7 @@ from indexfuse.ir import build
 from indexfuse.ir.build import TRUE, ZERO
 from indexfuse.ir.expr import Expr, Exprs, extent, find, intern
 from indexfuse.ir.kernel import Kernel
-from indexfuse.ir.polynomial import split_by
+from indexfuse.ir.polynomial import bounds, split_by
 
 _MAX_UNROLLED = 7  # below 8 elements NumPy's sum is sequential too
 
@@ -54,6 +54,15 @@ def fitness(loads: list[Expr], loop: Expr) -> int:
         0 if step is ZERO else 1 if step and step.op == "const" and abs(step.value) == itemsize else -1
         for step, itemsize in steps
     )
+
+
+def byte_lookup(load: Expr) -> tuple[Expr, Expr] | None:
+    """If it picks one of at most 256 neighbouring bytes: the offset of the first, and the index."""
+    for place in find(load.args, "index", "clamp") if load.dtype.bits == 8 and load.dtype.is_integer else ():
+        (slope, start), (low, high) = split_by(load.args[0], place), bounds(place.args[0])
+        if slope is build.ONE and not (start.variables or place.args[1].variables) and low >= 0 and high < 256:
+            return start, place
+    return None
 
 
 def accesses(kernel: Kernel) -> list[Expr]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from indexfuse.backends.cpu.arithmetic import element_type
-from indexfuse.backends.cpu.assembler import Function, Value, constant, mangled, vector_type
+from indexfuse.backends.cpu.assembler import Function, Value, constant, constants, mangled, vector_type
 from indexfuse.backends.cpu.target import Target
 from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.kernel import Buffer
@@ -69,17 +69,41 @@ def load(function: Function, place: Place, *, hoist: bool = True) -> Value:
     return _swap_bytes(function, value, place.buffer)
 
 
+def look_up_bytes(function: Function, table: Value, size: Value, places: Value) -> Value:
+    """The table is held in four registers, and loaded no further than its size."""
+    quarters = []
+    for first in range(0, 256, 64):
+        inside = function.binary("icmp slt", constants(range(first, first + 64)), function.shuffle(size, [0] * 64))
+        args = (function.address(table, constant(first)), constant(1, "i32"), inside, constant(0, "i8", 64))
+        quarters.append(
+            function.pure(
+                function.declare("llvm.masked.load.v64i8.p0", "<64 x i8>", *args),
+                "i8",
+                64,
+                *args,
+                level=function.guard_level,
+            )
+        )
+    low, high = (
+        function.pure(function.declare("llvm.x86.avx512.vpermi2var.qi.512", places.type, *args), "i8", 64, *args)
+        for args in ((quarters[0], places, quarters[1]), (quarters[2], places, quarters[3]))
+    )
+    return function.select(function.binary("icmp slt", places, constant(0, "i8", 64)), high, low)
+
+
 def _as_stored(function: Function, value: Value, buffer: Buffer) -> Value:
     return function.convert("zext", value, "i8") if buffer.dtype is BOOL else _swap_bytes(function, value, buffer)
 
 
-def store(function: Function, place: Place, value: Value, mask: Value | None) -> None:
+def store(function: Function, place: Place, value: Value, mask: Value | None, streams: Value | None = None) -> None:
     """A lane that the mask leaves out is not written, not even with its old value: it may be another thread's."""
     value, positions = _as_stored(function, value, place.buffer), place.positions()
     if positions is not None and sorted(positions) == list(range(value.lanes)):
         order = [positions.index(position) for position in range(value.lanes)]
         value, pointer = function.shuffle(value, order), place.lowest(function)
-        if mask is None:
+        if mask is None and streams and value.lanes * place.buffer.dtype.itemsize % CACHE_LINE == 0:
+            _streaming_store(function, value, pointer, streams)
+        elif mask is None:
             function.line(f"store {value}, {pointer}, align 1")
         else:
             _masked_store(function, value, pointer, function.shuffle(mask, order))
@@ -88,6 +112,16 @@ def store(function: Function, place: Place, value: Value, mask: Value | None) ->
         text = f"store {function.lane(value, constant(lane))}, {place.pointer(function, lane)}, align 1"
         with function.when(function.lane(mask, constant(lane))) if mask else function.scope():
             function.line(text)
+
+
+def _streaming_store(function: Function, value: Value, pointer: Value, streams: Value) -> None:
+    """Whole lines go past the cache, which saves reading them first."""
+    tested = function.select(streams, constant(CACHE_LINE - 1), constant(-1))
+    misplaced = function.binary("and", function.convert("ptrtoint", pointer, "i64"), tested)
+    with function.when(function.binary("icmp eq", misplaced, constant(0))):
+        function.line(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !1")
+    with function.when(function.binary("icmp ne", misplaced, constant(0))):
+        function.line(f"store {value}, {pointer}, align 1")
 
 
 def _masked_store(function: Function, value: Value, pointer: Value, mask: Value) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from indexfuse.backends.cpu.loops import accesses, fitness, flatten, step_along
+from indexfuse.backends.cpu.loops import accesses, byte_lookup, fitness, flatten, step_along
 from indexfuse.backends.cpu.target import Target
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, TRUE, ZERO
@@ -14,6 +14,7 @@ from indexfuse.ir.operations import OPERATIONS
 from indexfuse.ir.polynomial import add_all, multiply_all, split_by, terms
 
 _SHORT_AXIS = 16
+STREAMING_BYTES = 8 << 20
 _HEAVY_POINT = 128
 _MANY_LOADS = 8
 _PREFETCH_BYTES = 4096
@@ -49,6 +50,7 @@ class Nest:
     # The first loop runs over a list of the points that pass this test, and that the thread owns.
     sieve: Expr | None = None
     lookahead: Lookahead | None = None
+    streams: Expr = build.FALSE  # when the target is too large to stay in the cache
 
 
 def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nest:
@@ -63,6 +65,9 @@ def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nes
         if owned or kernel.where is not TRUE:
             sieve, kernel = kernel.where, replace(kernel, where=TRUE)
             nest = replace(nest, kernel=kernel, owned=owned, sieve=sieve)
+    if target.has_avx2 and kernel.target and not kernel.ordered and _is_idempotent(kernel):
+        written = multiply_all((*map(_largest, kernel.loops), build.const(kernel.target.dtype.itemsize)))
+        nest = replace(nest, streams=build.less(STREAMING_BYTES, written))
     return _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
 
 
@@ -166,6 +171,8 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         if row and regular and fits and not kernel.counter and not reductions and row not in kernel.ordered:
             return replace(nest, row=row, widths=(min(rows, 16), 1), column=last, overlaps=_is_idempotent(kernel))
         return replace(nest, column=last)
+    if target.has_compress and any(map(byte_lookup, kernel.loads())) and not (kernel.counter or across):
+        return replace(nest, row=last, widths=(64, 1), overlaps=_is_idempotent(kernel))
     if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
         return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work
     width = _width(exprs, last, target)

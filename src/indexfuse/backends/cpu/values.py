@@ -12,6 +12,7 @@ from indexfuse.backends.cpu import memory
 from indexfuse.backends.cpu.arithmetic import cast, element_type, operate
 from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant, constants
 from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.cpu.loops import byte_lookup
 from indexfuse.backends.cpu.memory import Place
 from indexfuse.backends.cpu.nest import Lookahead
 from indexfuse.ir import build
@@ -70,6 +71,7 @@ class Values:
     def __init__(self, function: Function, frame: Frame, reduce: "Callable[[Values, Expr], Value]") -> None:
         self.function, self._frame, self._reduce = function, frame, reduce
         self.written: Buffer | None = None  # loads of it stay where they are
+        self.has_byte_permutes = False
         self.lookahead: Lookahead | None = None
         self.bind(Tile, Tile())
 
@@ -155,6 +157,8 @@ class Values:
             word = self.word(expr, "i8" if expr.dtype is BOOL else element_type(expr.dtype))
             return function.binary("icmp ne", word, constant(0, "i8")) if expr.dtype is BOOL else word
         if op == "load":
+            if self.has_byte_permutes and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
+                return self._look_up_bytes(expr, *lookup)
             self.prefetch(expr)
             return memory.load(function, self.place(expr), hoist=expr.value is not self.written)
         if op in ("reduce", "fold", "index", "clamp", "require"):
@@ -179,6 +183,11 @@ class Values:
             return operate(function, op, expr.args[0].dtype, *args)
         # The terms that change least are combined first, so that their sum leaves the inner loops.
         return reduce(lambda a, b: operate(function, op, expr.dtype, a, b), sorted(args, key=lambda arg: arg.level))
+
+    def _look_up_bytes(self, load: Expr, start: Expr, place: Expr) -> Value:
+        table = self.function.address(self.word(load.value, "ptr"), self.of(start))
+        places = self.function.convert("trunc", self.of(place), "i8")
+        return memory.look_up_bytes(self.function, table, self.of(place.args[1]), places)
 
     def _fallback(self, expr: Expr) -> Value:
         function, span = self.function, self.tile.span(expr)
@@ -217,6 +226,14 @@ class Values:
         """A scalar index is nearly always in range as it is, which one branch can tell."""
         function = self.function
         general = self._clamped if expr.op == "clamp" else self._checked
+        low, high = bounds(expr.args[0])
+        if expr.op == "index" and self.tile.span(expr) != (1, 1) and low >= 0 and high < 1 << 16 and not self.tile.mask:
+            # A table with an entry for every value of a narrow type needs no check.
+            value, size = map(self.of, expr.args)
+            if size.lanes == 1:
+                with function.when(function.binary("icmp sle", size, constant(high))):
+                    self._checked(expr, value._replace(level=function.depth))
+                return value._replace(level=function.depth)
         if expr.op == "require" or self.tile.span(expr) != (1, 1):
             return general(expr)._replace(level=function.depth)  # so that no load by it is moved above this place
         value, size = map(self.of, expr.args)

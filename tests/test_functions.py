@@ -36,17 +36,28 @@ EXACT = {
         np.dot(x, y.T[None]); np.outer(i, v); np.tensordot(x, y); np.tensordot(x, y, (0, 0)); np.vecdot(x, y); np.matvec(x, v)
         np.vecmat(v, x.T); einsum("ij,ij->i", x, y); einsum("ij->ji", x); einsum("ii", x[:2, :2]); einsum("...j,j", x, v)
         einsum("ij,kj,k->i", y, y, y[:, 0]); einsum("ij,j->k", x, v); einsum("i,i", v, x[:, 0]); np.cross(x[:, :3], y[0, :3]); np.cross(x, y); np.cross(x[:, :2], y[:, :2]); np.cross(v[:2], y[:, :3])""",
+    "conveniences": """
+        np.eye(n, 3, 1); np.eye(len(v), dtype="i1"); np.eye(-1); np.triu(x, 1); np.tril(v); np.linspace(0, n, 7); np.linspace(v, 9, n, False); np.linspace(1, 9, 1)
+        np.meshgrid(v, i, [1, 2]); np.meshgrid(v, i, sparse=True, indexing="ij"); np.argwhere(y > 2); np.unravel_index(i * 3, (n, 5)); np.unravel_index(i, (n,))
+        np.isclose(x, y + 1e-6); np.flipud(x); np.fliplr(x); np.ascontiguousarray(x.T); np.array(x.T, order="C", copy=None); np.asarray(x, order="F")[0]; x.conj()
+        np.array(v, ndmin=3); np.subtract.outer(v, x); np.logical_or.reduce(y > 5); [*range(np.prod(x.shape) // 9)]; 1 if np.all(np.array(x.shape) > 3) else 2""",
+    "options": """
+        np.cumsum(i[:-1] + 1, out=i[1:]); np.cumsum(v / 2, out=i); np.round(y / 4, out=x); y.argmax(0, i); np.vecdot(x, y, axis=0); np.matmul(i, i, dtype="f4")
+        einsum("i,i->", i.astype("u1") * 80, i.astype("u1"), out=np.zeros(())); np.take(v, i + 2 * len(v), mode=1); np.take(v, i, out=i); np.dot(x, v, i[:3])
+        concatenate([v, 1.0], None); np.linalg.norm(x, 1); np.linalg.norm(x, np.inf, keepdims=True); np.searchsorted(v, 2, sorter=i - 1); np.pad(i, 1, constant_values=np.nan)
+        np.pad(v, 1, "edge", constant_values=3); np.add.accumulate(v[0]); np.roll(v, 2**63 - 1); np.roll(v, -n - 2**62); np.round(v, 400)
+        np.roll(x, np.array([1, -1]), (0, 1)); np.transpose(x, np.array([1, 0])); np.bincount(i, minlength=np.uint64(6)); einsum("ij,kj,kl->il", y, y, y); np.tensordot(y.T, y, 1)""",
     "ufunc options": """
         np.add(x, 1, out=y, where=v > 2); np.divmod(x, 4, out=(x, y)); np.modf(y / 4); np.frexp(x); np.sign(i, dtype="f4")
         np.multiply(x, 0.5, out=i); np.gcd(i.astype("i2"), 6); np.lcm(i.astype("i2"), 4); divmod(x, n)""",
 }
 CLOSE = """
     x.var(); y.std(0, ddof=1, keepdims=True); np.var(i); np.linalg.norm(x); np.linalg.norm(y, axis=1, keepdims=True)
-    np.linalg.norm(v, 3); np.linalg.norm(x, 2, (0, 1, 1)); np.exp(-x).sum(1); np.tanh(x / 9); np.log(v) + 4"""
+    np.linalg.norm(v, 3); np.linalg.norm(x, 2, (0, 1, 1)); np.exp(-x).sum(1); np.tanh(x / 9); x.var(1, None, None, 1); x.std(where=y > 1, correction=1); np.log(v) + 4"""
 LIBRARY = """
     np.sort(y); np.sort(y, None); np.sort(y[y > 2]); np.argsort(-y, 0, stable=True); y.argsort(kind="stable"); y.sort(0); np.sort(x, 3)
     np.unique(y); np.unique(y, True, True, True); np.unique(np.where(y > 3, np.nan, y), return_counts=True); np.unique(x[:0])
-    x[:, np.argsort(v)] @ y.T; np.dot(y.T, x); np.sort(i)[i]"""
+    x[:, np.argsort(v)] @ y.T; np.dot(y.T, x); np.sort(i)[i]; np.unique(y[y[:, 0] > 0], return_inverse=True)"""
 
 
 def _check_all(expressions, **options):
@@ -107,3 +118,25 @@ def test_whole_programs(device, name):
                 np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
         np.testing.assert_array_equal(ours[0], theirs[0])
     assert jitted.cache_info().compiles == 1
+
+
+@pytest.mark.parametrize("shift", ["-1", "1", "n", "(1, n)"])
+def test_rolling_nothing_writes_nothing(shift):
+    def program(out, x, n):
+        out[...] = np.roll(x, eval_shift(n), (0, 1) if "," in shift else 0)
+
+    eval_shift = eval(f"lambda n: {shift}")
+    for rows in (0, 1, 3):
+        check(program, seq(5, 20)[2 : 2 + rows], seq(rows, 20), -7)
+
+
+def test_long_contractions_go_in_pairs():
+    a = seq(20, 20) % 3
+    assert str(ix.jit(lambda a: np.einsum("ij,jk,kl->il", a, a, a)).explain(a)).count("call np.matmul") == 2
+
+    def without_diagonal(x):
+        products = x @ x.T
+        products.ravel()[:: len(x) + 1] = 0
+        return products
+
+    check(without_diagonal, a)

@@ -172,6 +172,8 @@ def provably_nonnegative(expr: Expr, depth: int = 3) -> bool:
         elif falling:
             limit = extent(atom) if atom.op == "var" else atom.args[1]
             cases, enough = (from_terms(plus(terms(limit), {(): -1})),), all
+            if not atom.variables:  # outside a loop the limit may be 0, and the value is then 0
+                cases += (from_terms({}),)
         else:
             continue
         if enough(provably_nonnegative(add_all([multiply_all([slope, case]), rest]), depth - 1) for case in cases):

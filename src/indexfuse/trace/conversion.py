@@ -136,10 +136,10 @@ def integer_value(value: Any) -> Expr:
 
 def sizes_of(shape: Any) -> Exprs:
     """A `shape` argument. Its sizes may be negative."""
-    return tuple(current().as_size(integer_value(size)) for size in ([shape] if not _is_iterable(shape) else shape))
+    return tuple(current().as_size(integer_value(size)) for size in ([shape] if not is_iterable(shape) else shape))
 
 
-def _is_iterable(value: Any) -> bool:
+def is_iterable(value: Any) -> bool:
     return isinstance(value, SEQUENCES) or (isinstance(value, TracedArray) and value.ndim > 0)
 
 

@@ -45,7 +45,10 @@ def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         _signature(implementation).bind(*args, **kwargs)
     except TypeError as error:
-        refuse(f"{name_of(original)}: {error}", "Leave the argument out, or call it outside the jitted function")
+        refuse(
+            f"{name_of(original)} does not compile with these arguments ({error})",
+            "Write it without them, or call it outside the jitted function",
+        )
     return implementation(*args, **kwargs)
 
 

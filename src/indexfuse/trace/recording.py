@@ -104,7 +104,7 @@ class Recording:
         if not known_before_running(expr):
             refuse(
                 "This line needs a Python value, but the value depends on array contents",
-                "Use np.where, np.maximum or a mask instead of a branch, or compute it outside the jitted function",
+                "Use np.where or a mask for a branch, and an array operation for a loop, or compute it outside",
             )
         return build.evaluate(expr, self._evaluated)
 

@@ -46,7 +46,7 @@ class StandIn:
         return self._behaviour(*args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        refuse(f"Indexing {type(self._real).__name__} is not supported", "Do it outside the jitted function")
+        refuse("np.r_, np.c_, np.mgrid and the like are not supported", "Use np.concatenate, np.stack or np.meshgrid")
 
     def __getattr__(self, name: str) -> Any:
         return _trusted(getattr(self._real, name))

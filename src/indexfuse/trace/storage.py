@@ -9,7 +9,7 @@ from functools import cached_property
 
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, TRUE, ZERO, axes
-from indexfuse.ir.expr import Expr, Exprs, intern, known_before_running, operations_in, walk
+from indexfuse.ir.expr import Expr, Exprs, find, intern, known_before_running, operations_in, walk
 from indexfuse.ir.graph import Input, Leaf, Map, Node, Scatter, Table
 from indexfuse.ir.kernel import dense_strides
 from indexfuse.ir.polynomial import add_all, multiply_all
@@ -33,6 +33,12 @@ def read_node(node: Node, coords: Exprs) -> Expr:
         position: int = build.ravel(coords, node.shape).value
         if 0 <= position < len(node.elements):
             return node.elements[position]
+    if type(node) is Map and coords and all(coord.op == "const" for coord in coords):
+        reads = find([node.body], "read")
+        if reads and all(isinstance(read.value, Table) for read in reads):  # arithmetic on a shape, say
+            element = build.at_coords(node.shape, coords)(node.body)
+            looked_up = build.substitute(element, {r: read_node(r.value, r.args) for r in find([element], "read")})
+            return looked_up if known_before_running(looked_up) else node.read(coords)
     if (
         isinstance(node, Map)
         and not isinstance(node, Leaf)

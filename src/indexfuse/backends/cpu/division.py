@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from indexfuse.backends.formulas import fallback, leading, with_sign
+from indexfuse.backends.formulas import by_type, fallback, leading, with_sign
 from indexfuse.ir import build
 from indexfuse.ir.build import apply, bitcast, cast, const
 from indexfuse.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
@@ -57,8 +57,8 @@ def _wide_quotient(a: Expr, b: Expr) -> Expr:
 def _float_remainder(a: Any, b: Any) -> Any:
     """While the quotient is small, its products with each half of the divisor are exact, and so is what is left."""
     x, y = a.absolute().to(FLOAT64), b.absolute().to(FLOAT64)
-    times = (a / b).absolute().trunc().to(FLOAT64)
+    times = (x / y).trunc()
     left = x - times * y if a.dtype is FLOAT32 else x - times * leading(y) - times * (y - leading(y))
     left = (left < 0).pick(left + y, left)  # the division rounded up to a whole number
-    is_exact = (times < 2.0**23) & (left.absolute() < y)
+    is_exact = (times < by_type(a, 2.0**28, 2.0**23)) & (left.absolute() < y)
     return fallback(is_exact.invert(), with_sign(left.to(a.dtype), a), lambda a, b: a.fmod(b), a, b)

@@ -195,10 +195,5 @@ def pad(input: TracedArray, pad: Any, mode: str = "constant", value: Any = None)
 operator("constant_pad_nd")(lambda input, widths, value=0: pad(input, widths, "constant", value))
 
 
-def _triangle(keeps: Any, /, input: TracedArray, diagonal: Any = 0) -> Any:
-    rows, columns = (call(np.arange, size) for size in input.shape[-2:])
-    return call(np.where, call(keeps, columns - rows[:, None], diagonal), input, cast(0, input.dtype))
-
-
-operator("triu")(lambda input, diagonal=0: _triangle(np.greater_equal, input, diagonal))
-operator("tril")(lambda input, diagonal=0: _triangle(np.less_equal, input, diagonal))
+operator("triu")(lambda input, diagonal=0: call(np.triu, input, diagonal))
+operator("tril")(lambda input, diagonal=0: call(np.tril, input, diagonal))

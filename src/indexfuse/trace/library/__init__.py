@@ -1,6 +1,7 @@
 """The supported NumPy functions, each defined over a few kinds of Graph node. Importing registers them."""
 
 from indexfuse.trace.library import (
+    conveniences,
     creation,
     elementwise,
     joining,
@@ -13,6 +14,7 @@ from indexfuse.trace.library import (
 )
 
 __all__ = [
+    "conveniences",
     "creation",
     "elementwise",
     "joining",

@@ -112,24 +112,27 @@ def _distance(low: Expr, high: Expr) -> Expr:
 
 
 @implements(np.array)
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K") -> TracedArray:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: Any = 0) -> Any:
     dtype = _optional(dtype)
     source = as_array(object, dtype)
     dtype = dtype or source.dtype
+    source = source[(None,) * (ndmin - source.ndim)] if source.ndim < ndmin else source
     if copy or dtype != source.dtype or source.is_scalar:
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
-        return cast_array(source, dtype, c_order=keeps_c_order(source, order))
+        return cast_array(source, dtype, c_order=keeps_c_order(source, order or "K"))
+    if order in ("C", "F"):  # a copy unless it is contiguous, as `ravel` is
+        return source.ravel(order).reshape(source.shape, order=order)
     return source
 
 
 @implements(np.asarray, np.asanyarray)
-def asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> TracedArray:
-    return array(a, dtype, copy=copy)
+def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Any:
+    return array(a, dtype, copy=copy, order=order)
 
 
 @implements(np.copy)
-def copy(a: Any, order: str = "K") -> TracedArray:
+def copy(a: Any, order: str = "K") -> Any:
     return array(a, order=order)
 
 
@@ -138,7 +141,7 @@ def _copy_method(a: TracedArray, order: str = "C") -> TracedArray:
     return cast_array(a, a.dtype, c_order=keeps_c_order(a, order), scalar=a.is_scalar)
 
 
-def construct_scalar(cls: type, value: Any) -> TracedArray:
+def construct_scalar(cls: type, value: Any) -> Any:
     """As `np.float32(value)`."""
     source = as_array(value, np.dtype(cls))
     return asarray(source, cls) if source.ndim else cast_array(source, np.dtype(cls), c_order=True, scalar=True)

@@ -56,7 +56,7 @@ def output_array(out: Any) -> TracedArray | None:
     return out
 
 
-def store_into(out: Any, result: TracedArray) -> TracedArray:
+def store_into(out: Any, result: TracedArray, casting: str = "same_kind") -> TracedArray:
     """For a function whose `out`, if given, has exactly the result's shape."""
     target = output_array(out)
     if target is None:
@@ -65,7 +65,7 @@ def store_into(out: Any, result: TracedArray) -> TracedArray:
         raise ValueError(f"out has {target.ndim} axes, but the result has {result.ndim}")
     for given, size in zip(target.sizes, result.sizes, strict=True):
         ensure_equal(given, size, ValueError, "an axis of out has size {0}, but that of the result has {1}")
-    target[...] = astype(result, target.dtype, casting="same_kind")
+    target[...] = astype(result, target.dtype, casting=casting)
     return target
 
 

@@ -10,21 +10,32 @@ import numpy as np
 
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, ZERO, add, convert, less, select, subtract
-from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.dtypes import INDEX, INT64
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs
 from indexfuse.ir.graph import Blank
 from indexfuse.ir.polynomial import add_all
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
-from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer, sizes_of, valid_size
-from indexfuse.trace.library.creation import full
-from indexfuse.trace.library.elementwise import store_into
-from indexfuse.trace.library.shapes import axis_index, axis_indices, expand_dims, ravel
+from indexfuse.trace.conversion import (
+    SEQUENCES,
+    as_array,
+    integer_value,
+    is_integer,
+    is_iterable,
+    sizes_of,
+    strict_element,
+    valid_size,
+)
+from indexfuse.trace.library.elementwise import operand, promoted, store_into, typed
+from indexfuse.trace.library.shapes import axis_index, axis_indices, expand_dims, ravel, with_axis
 from indexfuse.trace.numbers import number
 from indexfuse.trace.protocols import call, implements
 from indexfuse.trace.recording import current, limited, refuse
+from indexfuse.trace.scalars import UFUNCS
 from indexfuse.trace.storage import Access, Storage, View
 
 _MAX_FUSED_PARTS = 4
+_MAX_REPEATS = 1 << 40
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -45,7 +56,9 @@ def _blank(shape: Exprs, dtype: NumpyDType, c_order: bool) -> TracedArray:
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
-    parts = [ravel(array) if axis is None else as_array(array) for array in arrays]
+    if axis is None and len(arrays := list(map(operand, arrays))):
+        arrays = [ravel(typed(array, promoted(*arrays))) for array in arrays]
+    parts = list(map(as_array, arrays))
     # NumPy itself gives the dtype, and the errors for ranks and casts.
     examples = [np.zeros((0,) * part.ndim, part.dtype) for part in parts]
     axis = 0 if axis is None else operator.index(axis)
@@ -162,8 +175,7 @@ def tile(A: Any, reps: Any) -> TracedArray:  # noqa: N803
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    array = ravel(a) if axis is None or not as_array(a).ndim else as_array(a)
-    axis, counts = axis_index(axis or 0, array.ndim), as_array(repeats, np.dtype(np.intp))
+    (array, axis), counts = with_axis(a, axis), as_array(repeats, np.dtype(np.intp))
     if counts.ndim > 1:
         raise ValueError("object too deep for desired array")
     counts = counts.astype(np.intp, casting="unsafe" if counts.is_scalar else "safe")
@@ -175,10 +187,12 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
         )
         return _repeated(array, _with((ONE,) * array.ndim, axis, valid_size(*sizes_of(counts))), whole=False)
     counts = call(np.broadcast_to, counts, array.shape[axis])
-    allowed = build.less_equal(0, counts.element())
-    current().ensure(allowed, ValueError, "repeats may not contain negative values.", over=counts.sizes)
-    places = call(np.arange, counts.sum())
-    return call(np.take, array, call(np.searchsorted, call(np.cumsum, counts), places, "right"), axis)
+    allowed = build.between(counts.element(), 0, _MAX_REPEATS)
+    current().ensure(allowed, ValueError, "repeats may not contain negative or huge values.", over=counts.sizes)
+    ends = call(np.cumsum, counts)
+    steps = call(np.zeros, counts.sum() + 1, np.intp)
+    call((np.add, "at"), steps, ends, 1)
+    return call(np.take, array, steps[:-1].cumsum(), axis)
 
 
 @implements(np.flip)
@@ -198,11 +212,16 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     array = as_array(a)
     if axis is None:
         return roll(ravel(array), shift, 0).reshape(array.shape)
-    shifts, axes = ([*value] if isinstance(value, SEQUENCES) else [value] for value in (shift, axis))
+    shifts, axes = ([*value] if is_iterable(value) else [value] for value in (shift, axis))
     moves = [ZERO] * array.ndim
     for k in range(np.broadcast_shapes(len(shifts), len(axes))[0]):
         moved = axis_index(axes[k % len(axes)], array.ndim)
-        moves[moved] = add(moves[moved], current().as_size(limited(integer_value(shifts[k % len(shifts)]))))
+        move = integer_value(shifts[k % len(shifts)])
+        if build.between(move, -MAX_SIZE, MAX_SIZE) is not build.TRUE:
+            move = limited(
+                convert(UFUNCS[np.remainder](*[convert(v, INT64) for v in (move, array.sizes[moved])]), INDEX)
+            )
+        moves[moved] = add(moves[moved], current().as_size(move))
 
     def source(axis: int, point: Expr) -> Expr:
         move = _modulo(moves[axis], array.sizes[axis])
@@ -227,20 +246,22 @@ def _pairs(values: Any, rank: int) -> Sequence[Sequence[Any]]:
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> TracedArray:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> TracedArray:
     source = as_array(array)
+    if mode != "constant" and constant_values is not None:
+        raise ValueError(f"unsupported keyword arguments for mode '{mode}': constant_values")
     widths = [tuple(map(valid_size, sizes_of(pair))) for pair in _pairs(pad_width, source.ndim)]
     shape = tuple(add_all((size, *pair)) for size, pair in zip(source.sizes, widths, strict=True))
     if mode == "constant":
         padded = _blank(shape, source.dtype, source.window.is_c_ordered())
         inside = tuple(add(point, pair[0]) for point, pair in zip(build.axes(source.sizes), widths, strict=True))
         padded.window.write(Access(source.sizes, inside), source.element())
-        for axis, values in enumerate(_pairs(constant_values, source.ndim)):
+        for axis, values in enumerate(_pairs(0 if constant_values is None else constant_values, source.ndim)):
             starts = (ZERO, subtract(shape[axis], widths[axis][1]))
             for width, start, value in zip(widths[axis], starts, values, strict=True):
                 point = build.axes(_with(shape, axis, width))
                 border = Access(_with(shape, axis, width), _with(point, axis, add(point[axis], start)))
-                padded.window.write(border, full((), as_array(value), source.dtype).element())
+                padded.window.write(border, strict_element(as_array(value)[()], scalar_type(source.dtype)))
         return padded
     if mode not in ("edge", "wrap", "reflect", "symmetric"):
         refuse(f"np.pad with mode={mode!r} is not supported", "Use constant, edge, wrap, reflect or symmetric")

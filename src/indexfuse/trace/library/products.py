@@ -1,10 +1,12 @@
 """Contractions. A large matrix product is NumPy's own; any other is a sum of products, and fuses."""
 
+import math
 import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,10 @@ Labels = Sequence[Hashable]
 
 
 def contract(
-    operands: Sequence[tuple[TracedArray, Labels]], result: Labels, dtype: NumpyDType | None = None
+    operands: Sequence[tuple[TracedArray, Labels]],
+    result: Labels,
+    dtype: NumpyDType | None = None,
+    c_order: bool = False,
 ) -> TracedArray:
     """Multiplies the operands, whose axes are labelled, and sums over the labels that the result lacks."""
     dtype = dtype or np.result_type(*[array.dtype for array, _ in operands])
@@ -51,8 +56,61 @@ def contract(
     body = reduce(lambda a, b: build.apply(operation_for("multiply", wide), a, b), factors)
     shape, summed = domain[: len(result)], tuple(range(len(result), len(domain)))
     total = current().share(Reduce, wide, shape, domain, body, operation_for("add", wide), summed)
-    c_order = all(array.window.is_c_ordered() for array, _ in operands)
     return fresh_array(shape, convert(total.read(build.axes(shape)), kind), dtype, c_order=c_order, scalar=True)
+
+
+def _in_pairs(operands: list[tuple[TracedArray, Labels]], result: Labels, dtype: NumpyDType) -> Any:
+    """As `contract`, but sums each label as early as it can, and leaves large products to `matmul`."""
+    long = {label for a, labels in operands for label, size in zip(labels, a.sizes, strict=True) if size.op != "const"}
+    while len(operands) > 2:
+        choices = []
+        for pair in combinations(range(len(operands)), 2):
+            rest = [operand for k, operand in enumerate(operands) if k not in pair]
+            needed, joint = (
+                {*result, *chain(*[labels for _, labels in rest])},
+                dict.fromkeys(chain(*[operands[k][1] for k in pair])),
+            )
+            if long.intersection(joint) - needed:
+                choices.append(
+                    (len(long.intersection(joint)), pair, rest, [label for label in joint if label in needed])
+                )
+        if not choices:
+            return contract(operands, result, dtype)
+        _, pair, rest, kept = min(choices, key=lambda choice: choice[:2])
+        operands = [*rest, (_in_pairs([operands[k] for k in pair], kept, dtype), kept)]
+    return _as_matmul(operands, result, dtype, long) if len(operands) == 2 else contract(operands, result, dtype)
+
+
+def _as_matmul(
+    operands: list[tuple[TracedArray, Labels]], result: Labels, dtype: NumpyDType, long: set[Hashable]
+) -> Any:
+    (a, left), (b, right) = operands
+    batch, summed = ([x for x in left if x in right and (x in result) == is_kept] for is_kept in (True, False))
+    rows, columns = (
+        [x for x in own if x not in other and x in result] for own, other in ((left, right), (right, left))
+    )
+    is_plain = len({*left}) == a.ndim == len(batch + rows + summed) and len({*right}) == b.ndim == len(
+        batch + summed + columns
+    )
+    is_large = all(long.intersection(group) for group in (rows, summed, columns)) and dtype in (np.float32, np.float64)
+    if not (
+        is_plain
+        and is_large
+        and current().can_call_library
+        and all(current().assume(build.equal(a.sizes[left.index(x)], b.sizes[right.index(x)])) for x in batch + summed)
+    ):
+        return contract(operands, result, dtype)
+    size = dict(zip((*left, *right), (*a.shape, *b.shape), strict=True))
+
+    def matrices(array: TracedArray, labels: Labels, *groups: list[Hashable]) -> Any:
+        arranged = array.astype(dtype, copy=False).transpose([labels.index(x) for x in chain(batch, *groups)])
+        return arranged.reshape([*map(size.get, batch), *[math.prod(size[x] for x in group) for group in groups]])
+
+    product, order = (
+        matmul(matrices(a, left, rows, summed), matrices(b, right, summed, columns)),
+        batch + rows + columns,
+    )
+    return product.reshape([size[x] for x in order]).transpose([order.index(x) for x in result]).copy("K")
 
 
 def _match(a: Expr, b: Expr) -> None:
@@ -67,11 +125,13 @@ def _batched(a: Any, core_a: str, b: Any, core_b: str, core_result: str) -> Trac
     _match(*[array.sizes[core.index("k") - len(core)] for array, core in operands])
     batch = max(array.ndim - len(core) for array, core in operands)
     labelled = [(array, [*range(len(core) - array.ndim, 0), *core]) for array, core in operands]
-    return contract(labelled, [*range(-batch, 0), *core_result])
+    c_order = not batch or all(array.window.is_c_ordered() for array, _ in operands)
+    return contract(labelled, [*range(-batch, 0), *core_result], None, c_order)
 
 
 @implements(np.matmul)
-def _matmul(a: Any, b: Any, /, out: Any = None) -> TracedArray:
+def _matmul(a: Any, b: Any, /, out: Any = None, *, dtype: Any = None) -> TracedArray:
+    a, b = (x if dtype is None else as_array(x).astype(dtype, casting="same_kind") for x in (a, b))
     return store_into(out, matmul(a, b))
 
 
@@ -88,7 +148,11 @@ def matmul(a: Any, b: Any, large: tuple[str, Callable[..., Any]] = ("np.matmul",
     return _batched(a, f"{rows}k", b, f"k{columns}", rows + columns)
 
 
-implements(np.vecdot)(lambda a, b, /, out=None: store_into(out, _batched(a, "k", b, "k", "")))
+implements(np.vecdot)(
+    lambda a, b, /, out=None, *, axis=-1: store_into(
+        out, _batched(moveaxis(a, axis, -1), "k", moveaxis(b, axis, -1), "k", "")
+    )
+)
 implements(np.matvec)(lambda a, b, /, out=None: store_into(out, _batched(a, "ik", b, "k", "i")))
 implements(np.vecmat)(lambda a, b, /, out=None: store_into(out, _batched(a, "k", b, "kj", "j")))
 
@@ -102,7 +166,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> TracedArray:
         _match(a.sizes[in_a], b.sizes[in_b])
     labels = [pairs.get(axis, a.ndim + axis) for axis in range(b.ndim)]
     kept = [label for label in (*range(a.ndim), *labels) if label not in pairs.values()]
-    return contract([(a, range(a.ndim)), (b, labels)], kept)[...]  # type: ignore[no-any-return]
+    return _in_pairs([(a, range(a.ndim)), (b, labels)], kept, np.result_type(a.dtype, b.dtype))[...].copy()  # type: ignore[no-any-return]
 
 
 @implements(np.dot)
@@ -110,6 +174,8 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(a), as_array(b)
     if not a.ndim or not b.ndim:
         return store_into(out, a * b)
+    if out is not None and out.dtype != np.result_type(a.dtype, b.dtype):
+        raise ValueError("output array is not acceptable: it must have the result's dtype")
     return store_into(out, matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)))
 
 
@@ -127,6 +193,7 @@ def einsum(
     arrays = list(map(as_array, operands))
     # NumPy itself gives the dtype, and the errors for bad subscripts.
     dtype = np.einsum(subscripts, *[np.zeros((1,) * array.ndim, array.dtype) for array in arrays], dtype=dtype).dtype
+    dtype = dtype if out is None else np.promote_types(dtype, out.dtype)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
 
     def labels_of(text: str, unnamed: int) -> list[Hashable]:
@@ -148,7 +215,7 @@ def einsum(
     if not others and set(labels) == set(result) and result and dtype == first.dtype:
         shape = tuple(first.sizes[labels.index(label)] for label in result)
         return store_into(out, viewed(first, shape, tuple(build.axes(shape)[result.index(label)] for label in labels)))
-    return store_into(out, contract(labelled, result, dtype))
+    return store_into(out, _in_pairs(list(labelled), result, dtype))
 
 
 @implements(np.cross)

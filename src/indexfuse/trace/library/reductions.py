@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
-from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.expr import Expr, Exprs, known_before_running
 from indexfuse.ir.graph import Reduce
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
@@ -19,9 +20,9 @@ from indexfuse.trace.conversion import as_array
 from indexfuse.trace.library.elementwise import mask_argument, output_array
 from indexfuse.trace.library.shapes import axis_indices
 from indexfuse.trace.protocols import implements
-from indexfuse.trace.recording import current
+from indexfuse.trace.recording import MAX_RANK, current
 from indexfuse.trace.scalars import operation_for
-from indexfuse.trace.storage import Access
+from indexfuse.trace.storage import Access, read_node
 
 
 class _Reduction:
@@ -52,6 +53,12 @@ class _Reduction:
         op = operation_for(op, body.dtype)
         if where is not True:
             body = build.select(mask_argument(where).element(self.array.sizes), body, build.identity(op, body.dtype))
+        if not self.kept and self.count.op == "const" and 0 < self.count.value <= MAX_RANK and body.dtype.kind != "f":
+            points = product(*[map(build.const, range(size.value)) for size in self.array.sizes])
+            look_up = build.rewriter(lambda e: read_node(e.value, e.args) if e.op == "read" else e)
+            values = [look_up(build.at_coords(self.array.sizes, point)(body)) for point in points]
+            if all(map(known_before_running, values)):  # such as `np.prod(x.shape)`, which Python may branch on
+                return reduce(partial(build.apply, op), values)
         node = current().share(Reduce, body.dtype, self.kept, self.array.sizes, body, op, self.reduced)
         return node.read(self._point)
 

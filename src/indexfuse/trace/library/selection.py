@@ -11,11 +11,11 @@ from indexfuse.ir.dtypes import FLOAT32, INT64
 from indexfuse.ir.expr import Expr
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
-from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, strict_element
+from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer, strict_element
 from indexfuse.trace.indexing import Selection, resolve, true_positions
 from indexfuse.trace.library.creation import arange, assigned_element
 from indexfuse.trace.library.elementwise import astype, store_into, where
-from indexfuse.trace.library.shapes import axis_index, ravel, viewed
+from indexfuse.trace.library.shapes import axis_index, ravel, viewed, with_axis
 from indexfuse.trace.numbers import number
 from indexfuse.trace.protocols import contents_of, implements
 from indexfuse.trace.recording import current
@@ -115,18 +115,20 @@ def look_up_rows(table: TracedArray, indices: TracedArray, padding: Any) -> Any:
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+    mode = ("clip", "wrap", "raise")[mode] if is_integer(mode) else mode or "raise"
     np.zeros(1).take(0, mode=mode)  # for NumPy's error
-    array = as_array(a)
-    if axis is None or not array.ndim:
-        array = ravel(array)
-    position = axis_index(0 if axis is None else axis, array.ndim)
+    array, position = with_axis(a, axis)
+    if out is not None:
+        np.zeros(1, array.dtype).take([0], out=np.zeros(1, out.dtype))
     index = as_array(contents_of(indices), _INTP)
     if index.dtype.kind not in "iu":
         index = astype(index, _INTP, casting="unsafe" if index.is_scalar else "same_kind")
     if mode != "raise":
         index, size = astype(index, _INTP), array.shape[position]
         index = index % size if mode == "wrap" else index.clip(0, size - 1)
-    return store_into(out, take_along(array, index, position, checked_if=multiply_all(array.sizes[:position])))
+    return store_into(
+        out, take_along(array, index, position, checked_if=multiply_all(array.sizes[:position])), "unsafe"
+    )
 
 
 @implements(np.compress)

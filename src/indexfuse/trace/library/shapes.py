@@ -14,7 +14,7 @@ from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.ir.polynomial import from_terms, multiply_all, terms, without
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.broadcasting import broadcast_coords, ensure_equal
-from indexfuse.trace.conversion import SEQUENCES, as_array, sizes_of, valid_size
+from indexfuse.trace.conversion import SEQUENCES, as_array, is_iterable, sizes_of, valid_size
 from indexfuse.trace.library.elementwise import cast_array
 from indexfuse.trace.numbers import Number, number_type
 from indexfuse.trace.protocols import implements
@@ -27,9 +27,7 @@ def axis_index(axis: Any, rank: int) -> int:
 
 
 def axis_indices(axes: Any, rank: int) -> tuple[int, ...]:
-    return normalize_axis_tuple(
-        [operator.index(axis) for axis in (axes if isinstance(axes, SEQUENCES) else [axes])], rank
-    )
+    return normalize_axis_tuple([operator.index(axis) for axis in (axes if is_iterable(axes) else [axes])], rank)
 
 
 def viewed(array: TracedArray, shape: Exprs, coords: Exprs) -> TracedArray:
@@ -147,6 +145,12 @@ def _reshape_method(array: TracedArray, shape: Any, /, *more: Any, order: Any = 
 def ravel(a: Any, order: Any = "C") -> TracedArray:
     array = transpose(a) if _is_fortran(order) else as_array(a)
     return _reshaped(array, (multiply_all(array.sizes),), needs_contiguous=True)
+
+
+def with_axis(a: Any, axis: Any) -> tuple[TracedArray, int]:
+    """For a function that works along one axis, and flattens the array if it is given none."""
+    array = ravel(a) if axis is None or not as_array(a).ndim else as_array(a)
+    return array, axis_index(0 if axis is None else axis, array.ndim)
 
 
 @implements("flatten")

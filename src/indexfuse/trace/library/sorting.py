@@ -31,7 +31,8 @@ def library_call(
     windows = [array.window for array in arrays]
     nodes = tuple(window.node() for window in windows)
     node = current().add(Library, scalar_type(dtype), shape, name, function, nodes)
-    return TracedArray(View.of(Storage(node, all(window.is_c_ordered() for window in windows))), dtype)
+    c_order = (len(arrays) > 1 and len(shape) == 2) or all(window.is_c_ordered() for window in windows)
+    return TracedArray(View.of(Storage(node, c_order)), dtype)
 
 
 def _sort_into(options: dict[str, Any], array: Any, result: Any) -> None:
@@ -71,8 +72,9 @@ def unique(ar: Any, return_index: Any = False, return_inverse: Any = False, retu
     is_new[1:] = (ordered[1:] != ordered[:-1]) & (ordered[:-1] == ordered[:-1])  # all NaNs count as one
     results = [ordered[is_new], *([order[is_new]] if return_index else [])]
     if return_inverse:
-        results.append(call(np.zeros, array.shape, _INTP))
-        results[-1].reshape(-1)[order] = call(np.cumsum, is_new) - 1
+        inverse = call(np.zeros, flat.shape, _INTP)
+        inverse[order] = call(np.cumsum, is_new) - 1
+        results.append(inverse.reshape(array.shape).copy())
     if return_counts:
         results.append(call(np.diff, call(np.flatnonzero, is_new), append=flat.size))
     return tuple(results) if len(results) > 1 else results[0]
@@ -82,7 +84,13 @@ def unique(ar: Any, return_index: Any = False, return_inverse: Any = False, retu
 def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> TracedArray:
     table, needles = as_array(a), as_array(v)
     np.searchsorted(np.zeros((0,) * table.ndim), 0, side)  # for NumPy's errors
-    table = table if sorter is None else table[sorter]
+    if sorter is not None:
+        order: Any = as_array(sorter)
+        fits = build.all_of(
+            build.equal(order.sizes[0], table.sizes[0]), ((order >= 0) & (order < table.size)).all().element()
+        )
+        current().ensure(fits, ValueError, "sorter must hold one index in range for each element")
+        table = table[order]
     kind, [size] = scalar_type(np.result_type(table.dtype, needles.dtype)), table.sizes
     needle = convert(needles.element(), kind)
 

@@ -79,7 +79,10 @@ def test_what_cannot_be_written_is_not():
             ix.jit(_assign)(x, 0, 1)
 
 
-def test_paddle_is_not_detached_in_silence():
+def test_paddles_autograd_is_not_misled():
+    constant = pytest.importorskip("paddle").to_tensor([2.0])
+    ix.jit(_assign)(constant, 0, 1)
+    assert constant.inplace_version == 1
     x = pytest.importorskip("paddle").to_tensor([1.0], stop_gradient=False)
     with pytest.raises(TypeError, match="gradient"):
         ix.mul(x, 2)

@@ -53,7 +53,7 @@ EXACT = {
 }
 CLOSE = """
     x.var(); y.std(0, ddof=1, keepdims=True); np.var(i); np.linalg.norm(x); np.linalg.norm(y, axis=1, keepdims=True)
-    np.linalg.norm(v, 3); np.linalg.norm(x, 2, (0, 1, 1)); np.exp(-x).sum(1); np.tanh(x / 9); x.var(1, None, None, 1); x.std(where=y > 1, correction=1); np.log(v) + 4"""
+    np.linalg.norm(v, 3); np.linalg.norm(x, 2, (0, 1, 1)); np.exp(-x).sum(1); np.tanh(x / 9); x.var(1, None, None, 1); np.std(x, where=y > 1, correction=1); np.log(v) + 4"""
 LIBRARY = """
     np.sort(y); np.sort(y, None); np.sort(y[y > 2]); np.argsort(-y, 0, stable=True); y.argsort(kind="stable"); y.sort(0); np.sort(x, 3)
     np.unique(y); np.unique(y, True, True, True); np.unique(np.where(y > 3, np.nan, y), return_counts=True); np.unique(x[:0])

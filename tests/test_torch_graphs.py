@@ -88,12 +88,40 @@ def test_programs_with_writes_masks_keywords_and_parameters(decomposed):
     torch.testing.assert_close(program.state_dict["linear.weight"].grad, module.linear.weight.grad)
 
 
+def _exported(function, *args, **options):
+    return export(type("Module", (torch.nn.Module,), {"forward": function})(), args, **options)
+
+
+def test_arguments_are_matched_by_name_and_held_to_the_exports_guards():
+    def forward(self, parts, scale):
+        with torch.no_grad():
+            signs = (parts["a"].T > 1) & (parts["b"].mT < 9)
+        return ((parts["a"] - parts["b"]) * signs.T * (2 if scale.shape[0] % 2 == 0 else 3)).max(1), scale[::2]
+
+    a, b, n = numbered(4, 2), numbered(4, 2) / 2, Dim("n", max=9)
+    shapes = {"parts": {"a": {0: 2 * n}, "b": {0: 2 * n}}, "scale": {0: Dim.AUTO}}
+    jitted = ix.from_torch(_exported(forward, {"a": a, "b": b}, numbered(4), dynamic_shapes=shapes))
+    torch.testing.assert_close(
+        jitted(scale=numbered(6), parts={"b": b, "a": a}), forward(None, {"a": a, "b": b}, numbered(6))
+    )
+    for rows, length in ((4, 5), (5, 4)):
+        with pytest.raises(ValueError, match="was exported for"):
+            jitted({"a": numbered(rows, 2), "b": numbered(rows, 2)}, numbered(length))
+
+
+def test_vulkan_brings_back_only_what_was_written(vulkan):
+    jitted = ix.from_torch(_exported(lambda self, a, b: a.add_(b) * 2, numbered(3), numbered(3)), device="vulkan")
+    a = numbered(3)
+    assert jitted(a, a).tolist() == [0, 4, 8] and jitted(a, torch.ones(1).expand(3)).tolist() == [2, 6, 10]
+    assert a.tolist() == [1, 3, 5]
+
+
 def test_unsupported_operators_are_listed_together():
     class Unsupported(torch.nn.Module):
         def forward(self, x):
-            return x.digamma().sort().values + 1
+            return x.digamma().median() + 1
 
-    with pytest.raises(ix.TraceError, match="not supported: digamma, sort"):
+    with pytest.raises(ix.TraceError, match="not supported: digamma, median"):
         ix.from_torch(export(Unsupported(), (numbered(3),)))
 
 
@@ -112,7 +140,7 @@ def test_compile_fuses_forward_and_backward_and_leaves_the_rest(regions):
     def layer(x, weight, src, dst):
         h = (x @ weight).t().digamma().t()
         out = torch.zeros_like(h).index_add(0, dst, h[src] * torch.sigmoid(h[dst, :1]))
-        return (out.t() * 2 + 1).t().view(-1), x.sum(1)[src].tanh()
+        return (out.t() * 2 + 1).t().view(-1), (x * 2).max(1).values[src].tanh() + x.sum(1).view(torch.int32)[src] % 1
 
     compiled = torch.compile(layer, backend="indexfuse", dynamic=True)
     for nodes, edges in ((7, 30), (11, 45)):

@@ -116,7 +116,7 @@ def test_indices_may_be_of_any_library_but_data_may_not():
     assert type(ix.jit(lambda x, i: x[i])(x.numpy(), torch.from_numpy(index))) is np.ndarray
     with pytest.raises(TypeError, match="x is torch's on cpu and y is numpy's"):
         ix.jit(lambda x, y: x + y)(x, x.numpy().copy())
-    with pytest.raises(ix.TraceError, match="Use torch's function"):
+    with pytest.raises(TypeError, match="Use torch's"):
         ix.jit(lambda x: np.exp(x))(x)
 
 

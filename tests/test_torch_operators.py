@@ -1,5 +1,6 @@
 """The table of operators against eager PyTorch, with gradients; modules; and what a call must notice."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -46,6 +47,15 @@ EXPRESSIONS = {
         x.scatter_reduce(1, j, y + 2, "amin", include_self=False); x.index_copy(1, i[:2], y[:, :2]); x.index_fill(1, i - 1, 2); x.index_put((j[:, 0] % 2,), y, accumulate=True)
         x.masked_select(m[0]); x.masked_scatter(m, y); x.masked_scatter(m, y[0, :1]); m.nonzero(); m.nonzero(as_tuple=True); x.take(j - 5); x.take_along_dim(j, 1)
         F.one_hot(i); F.one_hot(j, 4); torch.bincount(i, minlength=n); torch.searchsorted(x[0].detach(), y.detach()); ix.index_select(x, 1, i); x[m] * 2""",
+    "ranks and losses": """
+        x.topk(2); torch.topk(y, n, 0, largest=False); x.topk(99); y.sort(stable=True); y.argsort(dim=0, descending=True, stable=True); x[0, 0].sort()
+        F.cross_entropy(x, j[:, 0]); F.cross_entropy(x, j[:, 1], y[0].detach() + 1, ignore_index=1, reduction="sum"); F.nll_loss(x[None], i[None] % 2, reduction="none")
+        F.mse_loss(x, y); F.normalize(x); F.logsigmoid(x * 90 - 45); F.rms_norm(x, x.shape[1:], y[0]); F.relu6(y * 6); torch.linalg.norm(x, dim=1); (x / y.detach()).detach().nan_to_num()""",
+    "spellings": """
+        torch.gt(other=0.5, input=x); torch.atan2(other=y, input=x); (x * 0).std(1); x.shape[1:].numel(); x[:0].chunk(2); m.any(dim=()); torch.as_tensor([x[0, 0], y[0, 1]])
+        torch.max(i[None] + 1, 1, out=(i[:1], j[0, :1]))[0]; x.mm(mat2=y.t()); x.mm(y[0]); x.repeat(2); x.split(split_size=2); x[None, None].squeeze(0, 1); x.cpu(); torch.eye(n)
+        x.type(torch.int32); x.diff(); torch.addmm(x[:, :1], x, y.t(), beta=2); np.float64(2) * x; torch.bucketize(x, y[0, :1], out_int32=True); F.pad(i, (1, 1), value=i[1])
+        torch.zeros(1, 2).bfloat16().index_add(0, torch.zeros(1000, dtype=int), torch.ones(1000, 2).bfloat16())""",
     "layers": """
         F.embedding(j, x.t()); F.embedding(j, x.t(), padding_idx=-1); ix.embedding(x.t(), i, padding_idx=2); F.embedding(j, x[0]); F.embedding_bag(j, x.t())
         F.embedding_bag(j, x.t(), mode="sum", per_sample_weights=y); F.embedding_bag(j, x.t(), mode="mean", padding_idx=0); F.embedding_bag(j[:, :2], x.t(), mode="max")
@@ -67,7 +77,7 @@ EAGER["embedding"] = lambda weight, indices, padding_idx: F.embedding(indices, w
 
 
 def _function(expression, library):
-    return eval(f"lambda x, y, i, j, m, n: {expression}", {"torch": torch, "F": F, "ix": library})
+    return eval(f"lambda x, y, i, j, m, n: {expression}", {"np": np, "torch": torch, "F": F, "ix": library})
 
 
 @pytest.mark.parametrize("kind", EXPRESSIONS)
@@ -120,7 +130,7 @@ class Network(torch.nn.Module):
     def forward(self, ids):
         with torch.no_grad():
             self.calls += 1
-        return self.layers(self.embedding(ids) * self.scale) + self.bag(ids)[:, None]
+        return self.layers[-1](self.layers[:-1](self.embedding(ids) * self.scale)) + self.bag(ids)[:, None]
 
 
 def test_a_module_with_its_parameters():
@@ -207,3 +217,40 @@ def test_gradients_through_a_written_argument_and_a_detached_twin():
     assert torch.autograd.grad(ix.jit(lambda a, b: (a * b).sum())(w.detach(), w), w)[0].tolist() == [1, 2, 3]
     ix.jit(lambda x: x.zero_())(buffer := w * 2)
     assert not torch.autograd.grad(buffer.sum(), w)[0].any()
+
+
+def test_a_write_without_gradients_leaves_a_tensor_its_place_in_the_graph():
+    def straight_through(x, weight):
+        rounded = x * 1.3
+        with torch.no_grad():
+            rounded.copy_(rounded.round())
+            weight[0] = 5
+        rounded.data.clamp_(max=2)
+        return rounded * rounded * weight
+
+    def revived(x):
+        state = (x * 2).detach()
+        state += x
+        return state
+
+    check_torch(straight_through, numbered(4).requires_grad_(), numbered(4).requires_grad_())
+    with pytest.raises(ix.TraceError, match="written into a detached tensor"):
+        ix.jit(revived)(numbered(4).requires_grad_())
+
+
+def test_only_what_the_backward_pass_reads_is_saved():
+    x, unused, i = numbered(3).requires_grad_(), numbered(3).requires_grad_(), torch.tensor([2, 2, 0])
+    h = x * 1
+    h += ix.jit(lambda h, y, i: h[i] + y.detach())(h, unused, i)
+    h.sum().backward()
+    assert x.grad.tolist() == [2, 1, 3] and unused.grad is None
+    torch.sgn(ix.mul(x, x)).sum().backward()  # it passes on a zero tensor, which has no memory
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_pytorchs_tracers_do_not_freeze_a_call():
+    jitted = ix.jit(lambda x: x * x)
+    jitted(numbered(3))
+    for trace in (torch.jit.trace, lambda function, x: torch.fx.experimental.proxy_tensor.make_fx(function)(x)):
+        with pytest.raises(ix.TraceError, match="cannot see into"):
+            trace(lambda x: jitted(x) + 1, numbered(3))

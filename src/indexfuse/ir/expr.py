@@ -12,7 +12,7 @@ Besides the arithmetic of `ir.operations`, an Expr is one of:
     clamp    as `index`, for a value that was already checked: gives some valid coordinate instead of failing
     require  fails at the Site `value` unless args[0]; args[1:] go into the message
     reduce   args[0] combined by the operation `value`, where args[1] holds, over the variables args[2:]
-    detached args[0], which no gradient passes through; it is dropped once tracing ends
+    detached args[0], whose gradient goes to args[1] instead, or nowhere; it is dropped once tracing ends
     carried  a value that a serial loop hands on; `args` are its first value, that loop, and what else it varies with
     fold     the carried value args[2], after args[0] replaced it at each point of the loop args[3] where args[1] holds
 """

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="indexfuse")`. Regions of the forward and backward graphs become jitted functions."""
 
 import operator
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from indexfuse._errors import TraceError
 from indexfuse._jit import Operation
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.torch.graphs import interpret, is_python, name_of, problem_of
@@ -28,6 +30,9 @@ _LEFT = {
         "cumsum",
         "cumprod",
         "searchsorted",
+        "sort",
+        "topk",
+        "argsort",
         "bucketize",
         "empty",
     ),
@@ -89,6 +94,7 @@ def _is_fusable(node: Any, needs_region: bool) -> bool:
     is_here = {t.device for t in tensors} == {torch.device("cpu")} or all(
         t.device == tensors[0].device and t.is_cuda for t in tensors
     )
+    is_plain &= node.target is not torch.ops.aten.view.dtype
     return is_plain and is_here and not (node.is_impure() or name_of(node) in _LEFT or problem_of(node))
 
 
@@ -105,7 +111,12 @@ def _trimmed(nodes: list[Any]) -> tuple[list[Any], dict[Any, None], list[Any]]:
         if _is_view(node) and all(given in before or given not in inside for given in node.all_input_nodes):
             before[node] = None
     for node in reversed(nodes):
-        if _is_view(node) and node not in before and all(user in after or user not in inside for user in node.users):
+        if (
+            _is_view(node)
+            and node.target is not operator.getitem
+            and node not in before
+            and all(user in after or user not in inside for user in node.users)
+        ):
             after[node] = None
     fused = dict.fromkeys(node for node in nodes if node not in before and node not in after)
     work = [node for node in fused if not _is_view(node)]
@@ -128,17 +139,28 @@ def _jitted(nodes: dict[Any, None], inputs: list[Any], outputs: list[Any]) -> An
             for n, order in zip(outputs, orders, strict=True)
         ]
 
-    jitted = Operation(region)
+    jitted, is_refused = Operation(region), False
     inverses = [
         None if order is None or order == sorted(order) else sorted(range(len(order)), key=order.__getitem__)
         for order in orders
     ]
 
     def fused(*args: Any) -> list[Any]:
-        return [
-            result if inverse is None else result.permute(inverse)
-            for result, inverse in zip(jitted(*args), inverses, strict=True)
-        ]
+        nonlocal is_refused
+        try:
+            if not is_refused:
+                return [
+                    r if inverse is None else r.permute(inverse)
+                    for r, inverse in zip(jitted(*args), inverses, strict=True)
+                ]
+        except TraceError as error:
+            is_refused = True
+            warnings.warn(f"indexfuse leaves a region to PyTorch: {error}", stacklevel=2)
+        values = dict(zip(inputs, args, strict=True))
+        for node in nodes:
+            given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*given, **keywords)
+        return [values[node] for node in outputs]
 
     return fused
 

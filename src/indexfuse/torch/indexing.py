@@ -112,6 +112,8 @@ def get_item(input: TracedArray, key: Any) -> TracedArray:
 
 def scalar_as(value: Any, dtype: NumpyDType) -> TracedArray:
     """A Python number must fit, though an unsigned type takes the negative of what it can hold."""
+    if not is_number(value):
+        return cast(value, dtype)  # type: ignore[no-any-return]
     kind, expr = scalar_type(dtype), expr_of(value)
     message = f"value cannot be converted to type {dtype} without overflow"
     if kind.is_integer and expr.dtype is FLOAT64:

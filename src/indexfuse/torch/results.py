@@ -17,17 +17,18 @@ from indexfuse.ir.graph import Node
 from indexfuse.ir.signature import Make, Output
 from indexfuse.torch.autograd import Backward
 from indexfuse.torch.session import session
-from indexfuse.torch.table import Struct
 from indexfuse.torch.tensor import Size, TracedTensor
 from indexfuse.trace.array import TracedArray
+from indexfuse.trace.capture import Capture
 from indexfuse.trace.recording import current, refuse
-from indexfuse.trace.replay import Replay
+from indexfuse.trace.replay import Replay, inputs_read_backward
 from indexfuse.trace.results import Results
 from indexfuse.trace.storage import Storage
 
 
-def _from_bfloat16(array: Any) -> Any:
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+def tensor_of(array: Any) -> Any:
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
 
 
 def _view(rank: int, base: Any, numbers: tuple[int, ...]) -> Any:
@@ -38,25 +39,31 @@ def _view(rank: int, base: Any, numbers: tuple[int, ...]) -> Any:
 
 
 class TensorResults(Results):
+    def __init__(self, capture: Capture, returned: Any) -> None:
+        self._tensors: dict[int, TracedArray] = {}
+        super().__init__(capture, returned)
+
     def _parts(self, value: Any) -> tuple[Any, list[Any]] | None:
-        return (value.real, list(value)) if isinstance(value, Struct | Size) else super()._parts(value)
+        if isinstance(value, Size) or type(value).__module__ == "torch.return_types":
+            return torch.Size if isinstance(value, Size) else type(value), list(value)
+        return super()._parts(value)
 
     def _find_arrays(self, value: Any) -> None:
         super()._find_arrays(value)
         if isinstance(value, TracedTensor) and id(value) not in self._capture.origins:
-            vars(self).setdefault("_tensors", {})[id(value)] = value.contents()
+            self._tensors[id(value)] = value.contents()
 
     def _prepare(self) -> None:
         state, capture = session(), self._capture
         self._new: dict[Any, tuple[Node, int]] = {}  # by array or by storage: its node, and the output that holds it
-        self._views = {key: self._plan(array) for key, array in vars(self).get("_tensors", {}).items()}
+        self._views = {key: self._plan(array) for key, array in self._tensors.items()}
         storages = {k: capture.arrays[k].window.storage for k in state.tensors}
         written = {k: storage for k, storage in storages.items() if storage.node is not storage.argument}
         twins = [(k, capture.lookups[k].same_memory) for k in storages if capture.lookups[k].same_memory in storages]
         if any(storages[a] is not storages[b] and (a in written or b in written) for a, b in twins):
             refuse("A tensor is written that shares its memory with another, but not its gradient", "Pass a clone")
         active = state.active()
-        tracked = [storage for storage in written.values() if storage not in state.untracked_writes]
+        tracked = [storage for storage in written.values() if storage in state.tracked_writes]
         ends = [*[node for node, _ in self._new.values()], *[node for s in tracked for node in (s.node, s.argument)]]
         if not active.isdisjoint(ends):
             self._record(active, written)
@@ -75,7 +82,7 @@ class TensorResults(Results):
             source = self._result(node, False, c_order)
             made = self._add(Output(Make.FRESH, array.dtype, source, len(node.shape)))
             if session().device().type == "cpu":
-                made = self._apply(_from_bfloat16 if array.dtype.name == "bfloat16" else torch.from_numpy, made)
+                made = self._apply(tensor_of if array.dtype.name == "bfloat16" else torch.from_numpy, made)
             self._new[key] = node, made
 
     def _plan(self, array: TracedArray) -> Storage | int | None:
@@ -99,18 +106,15 @@ class TensorResults(Results):
     def _record(self, active: set[Node], written: dict[int, Storage]) -> None:
         """Makes the call a node of autograd's graph."""
         state, capture = session(), self._capture
-        if any(storage.argument in state.sources for storage in state.untracked_writes):
-            refuse(
-                "A tensor that requires grad is written without gradients, and others are computed with them",
-                "Split the function",
-            )
         for lookup, storage in written.items():
             self._make(storage, storage.node, capture.arrays[lookup], False)
-        if keys := [key for key, (node, _) in self._new.items() if node in active]:
+        untracked = set(written.values()) - state.tracked_writes
+        if keys := [key for key, (node, _) in self._new.items() if node in active and key not in untracked]:
             self._attach(keys, written)
         for lookup, storage in written.items():
             if storage.node is not storage.argument:
-                self._apply(torch.Tensor.copy_, self._found(lookup), self._new[storage][1])
+                copy = torch.Tensor.copy_ if storage in state.tracked_writes else torch.no_grad()(torch.Tensor.copy_)
+                self._apply(copy, self._found(lookup), self._new[storage][1])
                 storage.node = storage.argument  # type: ignore[assignment]
             capture.lookups[lookup] = capture.lookups[lookup]._replace(written=True)
 
@@ -122,7 +126,8 @@ class TensorResults(Results):
         ]
         inputs = [self._apply(torch.clone, self._found(k)) if k in written else self._found(k) for k in lookups]
         results = self._add(Output(Make.CALL, tuple, parts=tuple(self._new[key][1] for key in keys)))
-        backward = Backward(replay, current().device)
+        read = inputs_read_backward([self._new[key][0] for key in keys], list(session().sources))
+        backward = Backward(replay, [node.buffer.number in read for node in replay.inputs], current().device)
         recorded = self._apply(backward.record, self._numbers(replay.numbers), results, *inputs)
         for position, key in enumerate(keys):
             self._new[key] = self._new[key][0], self._apply(operator.itemgetter(position), recorded)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from indexfuse.ir.graph import Node
+from indexfuse.ir import build
+from indexfuse.ir.expr import intern
+from indexfuse.ir.graph import Leaf, Map, Node
 from indexfuse.torch.table import observed
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.recording import current, refuse
@@ -31,7 +33,8 @@ class Session:
         self.is_detaching = False  # inside `torch.no_grad()`
         self.tensors: dict[int, Any] = {}  # what each lookup found
         self.sources: dict[Node, int] = {}  # the inputs that gradients flow to, with their lookups
-        self.untracked_writes: set[Storage] = set()
+        self.tracked_writes: set[Storage] = set()
+        self._untracked: dict[Storage, Node] = {}  # that the present operator writes, with what they held
 
     def device(self) -> Any:
         devices = [found.value.device for found in self.tensors.values()]
@@ -43,7 +46,9 @@ class Session:
             refuse(f"The call runs on {own}, so it cannot put a tensor on {device}", "Move the tensor outside")
 
     def active(self) -> set[Node]:
-        return active_nodes(current().nodes, self.sources) if self.sources else set()
+        nodes = current().nodes
+        leaves = [node for node in nodes if isinstance(node, Leaf)]
+        return active_nodes(nodes, [*self.sources, *leaves]) if current().is_differentiated else set()
 
     def requires_grad(self, array: TracedArray) -> bool:
         given = [k for k in self.tensors if current().capture.arrays[k] is array]
@@ -52,14 +57,29 @@ class Session:
         return bool(active_parts(array.element(), self.active()))
 
     def note_write(self, target: TracedArray) -> None:
-        if not self.sources:
+        if not current().is_differentiated:
             return
         owner = target.window.storage.owner(settle=True)
         if target.window.is_detached:
-            self.untracked_writes.add(owner)
-        elif owner.argument in self.sources:
-            found = self.tensors[self.sources[owner.argument]]
-            if current().capture.observe(_is_leaf_or_its_view, found):
-                raise RuntimeError(
-                    "a leaf Variable that requires grad, or a view of one, is being used in an in-place operation."
-                )
+            self._untracked.setdefault(owner, owner.node)
+            return
+        self.tracked_writes.add(owner)
+        found = self.tensors[self.sources[owner.argument]] if owner.argument in self.sources else None
+        if found and current().capture.observe(_is_leaf_or_its_view, found):
+            raise RuntimeError(
+                "a leaf Variable that requires grad, or a view of one, is used in an in-place operation."
+            )
+
+    def finish_writes(self, operands: list[TracedArray]) -> None:
+        """A write that autograd does not see changes a tensor's values, and leaves it its place in the graph."""
+        active = self.active() if self._untracked else set()
+        if active and any(active_parts(operand.element(), active) for operand in operands):
+            refuse(
+                "A value that requires grad is written into a detached tensor", "Use .detach().clone() for that tensor"
+            )
+        for owner, before in self._untracked.items():
+            if before in active:
+                point = build.axes(before.shape)
+                body = intern("detached", before.dtype, (owner.node.read(point), before.read(point)))
+                owner.node = current().add(Map, before.dtype, before.shape, body)
+        self._untracked.clear()

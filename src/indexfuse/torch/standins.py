@@ -20,6 +20,7 @@ __all__ = ["call", "capture_tensor", "stand_in_for", "undecorated"]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REQUIRES_GRAD, _DUAL_LEVEL = attrgetter("requires_grad"), attrgetter("_current_level")
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN = (torch.finfo, torch.iinfo, torch.device, torch.dtype, torch.Tensor, torch.nn.Parameter, torch.promote_types)
 
 
@@ -33,6 +34,8 @@ def capture_tensor(capture: Capture, found: Found) -> TracedTensor:
         raise TypeError(f"{found.name} is negated lazily. Pass {found.name}.resolve_neg().")
     if capture.observe(_DUAL_LEVEL, subject=torch.autograd.forward_ad) >= 0:
         refuse("Forward-mode gradients are not supported", "Call the function outside dual_level()")
+    if observed(torch._C._is_tracing) or capture.observe(torch._C._get_dispatch_mode, subject=_PROXY) is not None:
+        refuse("PyTorch's tracer cannot see into a jitted function", "Trace its __wrapped__ instead")
     is_real = found.value.is_floating_point()
     is_source = is_real and capture.observe(_REQUIRES_GRAD, found) and observed(torch.is_grad_enabled)
     # A tensor and its detached twin have one memory, but not one gradient.
@@ -45,8 +48,12 @@ def capture_tensor(capture: Capture, found: Found) -> TracedTensor:
 
 
 class _NoGrad:
+    def __init__(self, mode: bool = True) -> None:
+        self._mode = mode
+
     def __enter__(self) -> None:
-        self._before, session().is_detaching = session().is_detaching, True
+        self._before = session().is_detaching
+        session().is_detaching |= self._mode
 
     def __exit__(self, *error: Any) -> None:
         session().is_detaching = self._before
@@ -76,6 +83,7 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     torch.no_grad: _NoGrad,
     torch.inference_mode: _NoGrad,
     torch.Size: Size,
+    torch._C._log_api_usage_once: lambda name: None,
     torch.is_tensor: lambda value: isinstance(value, TracedTensor),
     torch.is_floating_point: lambda tensor: tensor.is_floating_point(),
     torch.is_grad_enabled: lambda: observed(torch.is_grad_enabled) and not session().is_detaching,
@@ -99,6 +107,8 @@ def stand_in_for(value: Any) -> Any:
         return once(StandIn, value)
     if not is_function or value.__module__.startswith("torch.nn.modules") or is_grad_mode_wrapper(value):
         return None
+    if value is torch.autograd.Function.apply.__func__:
+        return once(StandIn, value, lambda *args: refuse("An autograd.Function is not followed", "Call it outside"))
     name = f"functional.{value.__name__}"
     is_functional = getattr(torch.nn.functional, value.__name__, None) is value
     return once(StandIn, value, partial(call, name if is_functional and find(name) else value.__name__))

@@ -16,6 +16,7 @@ import torch
 
 from indexfuse._foreign import dtype_named
 from indexfuse.trace.array import NumpyDType, TracedArray, scalar_type
+from indexfuse.trace.broadcasting import ensure_equal
 from indexfuse.trace.conversion import as_array
 from indexfuse.trace.numbers import Number
 from indexfuse.trace.recording import current, refuse
@@ -25,7 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "split_size": "split_size_or_sections", "self": "input"}
 
 
 def operator(*names: str) -> Callable[[F], F]:
@@ -120,7 +121,17 @@ def run(name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     with torchs_errors():
         result = find(name)(*args, **kwargs)  # type: ignore[misc]
         result = map_arrays(lambda array: array[...] if array.is_scalar else array, result)
-        return result if out is None else _store(out, result)
+        return result if out is None else _store_exactly(out, result)
+
+
+def _store_exactly(out: Any, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return type(result)(list(map(_store_exactly, out, result)))
+    if out.ndim != result.ndim:
+        raise RuntimeError(f"out has {out.ndim} axes but the result has {result.ndim}, and out is never resized")
+    for given, size in zip(out.sizes, result.sizes, strict=True):
+        ensure_equal(given, size, RuntimeError, "an axis of out has size {0}, not {1}, and out is never resized")
+    return _store(out, result)
 
 
 @contextmanager
@@ -140,26 +151,9 @@ def torchs_errors() -> Iterator[None]:
         recording.error_types = before
 
 
-class Struct(tuple[Any, ...]):
-    """Stands for one of PyTorch's tuple types, which cannot hold traced values."""
-
-    __slots__ = ()
-    real: Any
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.real.__match_args__:
-            raise AttributeError(name)
-        return self[self.real.__match_args__.index(name)]
-
-
-@cache
-def struct(real: type) -> type[Struct]:
-    return type(real.__name__, (Struct,), {"real": real})
-
-
 def map_arrays(function: Callable[[TracedArray], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
-        return type(value)(map_arrays(function, item) for item in value)
+        return (list if isinstance(value, list) else type(value))([map_arrays(function, item) for item in value])
     return function(value) if isinstance(value, TracedArray) else value
 
 

@@ -18,10 +18,11 @@ from indexfuse.trace.recording import refuse
 
 
 class Size(tuple[Any, ...]):
-    real = torch.Size
-
     def numel(self) -> Any:
         return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
 
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +42,7 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         return value.item() if is_numpy_scalar else value
 
     result = run(name, *unwrapped(args), **{key: unwrapped(value) for key, value in kwargs.items()})
+    state.finish_writes([array for array, _ in given.values()])
     return map_arrays(lambda array: given[id(array)][1] if id(array) in given else TracedTensor(array), result)
 
 
@@ -48,6 +50,7 @@ class TracedTensor(Traced):
     __slots__ = ("_array", "_type")
     _array: TracedArray
     _type: type
+    __array_ufunc__ = None  # type: ignore[assignment]
 
     def __init__(self, array: TracedArray, python_type: type = torch.Tensor) -> None:
         session()
@@ -91,7 +94,7 @@ class TracedTensor(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(f"'Tensor' object has no attribute '{name}'")
-        if not callable(getattr(torch.Tensor, name)) or name == "detach_":
+        if not callable(getattr(torch.Tensor, name)):
             refuse(f"A tensor's .{name} is not available inside a jitted function", "Use it outside")
         return partial(call, f"Tensor.{name}" if find(f"Tensor.{name}") else name, self)
 
@@ -117,7 +120,7 @@ class TracedTensor(Traced):
         return self._array.describe()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        refuse(f"np.{function.__name__} is given a tensor", "Use torch's function")
+        raise TypeError(f"np.{function.__name__} is given a tensor. Use torch's function.")
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -136,9 +139,7 @@ _ARITHMETIC = {
 _OTHERS = {name: name for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")}
 _OTHERS |= {"pos": "positive", "invert": "bitwise_not", "getitem": "__getitem__", "setitem": "__setitem__"}
 
-for _special, _name in (
-    _ARITHMETIC | _OTHERS | {name: name for name in ["neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"]}
-).items():
+for _special, _name in (_ARITHMETIC | _OTHERS).items():
     setattr(TracedTensor, f"__{_special}__", _method(_name))
 for _special, _name in _ARITHMETIC.items():
     setattr(TracedTensor, f"__r{_special}__", _method(_name, reflected=True))

@@ -16,7 +16,7 @@ from indexfuse.ir.graph import Map, Reduce
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.broadcasting import broadcast_coords, describe_shape
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, number, to_int
-from indexfuse.trace.protocols import IMPLEMENTATIONS, Traced, call
+from indexfuse.trace.protocols import IMPLEMENTATIONS, Traced, call, contents_of
 from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.storage import Storage, View
 
@@ -172,7 +172,8 @@ class TracedArray(Traced):
         if name in ("layout", "numpy") and current().array_type is not np.ndarray:
             refuse(f"An ix.Array's .{name} is not available inside a jitted function", "Use it outside")
         if name.startswith("__") or not hasattr(self.dtype.type if self.is_scalar else np.ndarray, name):
-            raise AttributeError(f"'{self.python_type().__name__}' object has no attribute '{name}'")
+            remedy = ". Inside a jitted function it has NumPy's methods." * hasattr(self.python_type(), name)
+            raise AttributeError(f"'{self.python_type().__name__}' object has no attribute '{name}'{remedy}")
         original = name if name in IMPLEMENTATIONS else getattr(np, name, None)
         if original not in IMPLEMENTATIONS:
             call(name)
@@ -203,6 +204,8 @@ def _operator(ufunc: np.ufunc, form: str) -> Callable[..., Any]:
     def method(self: TracedArray, *others: Any) -> Any:
         if ufunc is np.multiply and self.is_scalar and isinstance(others[0], list | tuple | str):
             return NotImplemented  # so that Python repeats the sequence
+        if self.is_scalar and others and contents_of(others[0]) is not others[0]:
+            return NotImplemented  # it is a number to a tensor
         if form == "r":
             return call(ufunc, *others, self)
         function = ufunc

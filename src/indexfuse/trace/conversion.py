@@ -62,7 +62,7 @@ def as_array(value: Any, dtype: NumpyDType | None = None) -> TracedArray:
     if isinstance(value, np.generic):
         return fresh_array((), build.const(value.item(), scalar_type(value.dtype)), value.dtype, scalar=True)
     if isinstance(value, Traced):
-        refuse("A tensor is given to a NumPy function or array, other than as an index", "Use torch's function")
+        raise TypeError("A tensor meets another library's function or array, other than as an index. Use torch's.")
     if not isinstance(value, SEQUENCES):
         refuse(
             f"A value of type {type(value).__name__} cannot be used as an array",

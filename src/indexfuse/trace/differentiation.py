@@ -12,6 +12,7 @@ from indexfuse.ir.graph import Leaf, Node, Scatter
 from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
 from indexfuse.trace.conversion import as_array
+from indexfuse.trace.library.creation import full_like
 from indexfuse.trace.numbers import Number, is_number, number_type
 from indexfuse.trace.protocols import contents_of, like
 from indexfuse.trace.recording import current, refuse
@@ -54,8 +55,8 @@ def copied(value: Any) -> Any:
     return value.like(value.contents().copy()) if isinstance(contents_of(value), TracedArray) else value
 
 
-def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]]) -> list[TracedArray]:
-    """Of each source, in its own type."""
+def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]]) -> list[TracedArray | None]:
+    """Of each source, in its own type. None if it has no effect."""
     for node, seed in seeds:
         if seed.ndim != len(node.shape):
             raise ValueError(f"A cotangent has {seed.ndim} axes, but its result has {len(node.shape)}")
@@ -66,7 +67,7 @@ def cotangents(sources: Sequence[Node], seeds: Sequence[tuple[Node, TracedArray]
         found = pull_back(current(), sources, values)
     except NotDifferentiableError as error:
         refuse(f"{error} has no gradient", "Keep what is differentiated out of it")
-    return [_as_array(g, source.dtype) for g, source in zip(found, sources, strict=True)]
+    return [None if g is None else _as_array(g, source.dtype) for g, source in zip(found, sources, strict=True)]
 
 
 def _as_array(node: Node, dtype: DType) -> TracedArray:
@@ -105,8 +106,9 @@ class Differentiated:
         def gradient(value: Any) -> Any:
             if not _is_real(value):
                 return None
-            array, is_scalar = next(found), is_number(value) or as_array(contents_of(value)).is_scalar
-            return like(value, array[()] if is_scalar else array)
+            primal, array = as_array(contents_of(value)), next(found)
+            array = full_like(primal, 0) if array is None else array
+            return like(value, array[()] if is_number(value) or primal.is_scalar else array)
 
         gradients = {place: map_leaves(gradient, self._primals[place]) for place in self._order}
         return tuple(gradients[place] for place in range(len(gradients)))

@@ -11,6 +11,8 @@ from indexfuse.ir.graph import Graph, Input, Leaf, Node, Result, relinked
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.conversion import integer_value
 from indexfuse.trace.recording import current
+from indexfuse.transform.derivatives import NotDifferentiableError
+from indexfuse.transform.gradient import pull_back
 
 
 class Replay:
@@ -59,3 +61,16 @@ def _from_integer(value: Expr, param: Expr) -> Expr:
     if param.dtype.kind == "f":
         return build.bitcast(build.cast(value, UNSIGNED[param.dtype.bits]), param.dtype)
     return build.maximum(value, 0) if param.value.low >= 0 else build.convert(value, param.dtype)
+
+
+def inputs_read_backward(ends: Sequence[Node], sources: Sequence[Node]) -> set[int]:
+    """The buffers of the arguments whose elements the gradient needs. It is built to see; its nodes stay unused."""
+    recording = current()
+    leaves = [recording.add(Leaf, end.dtype, end.shape, build.const(1, end.dtype)) for end in ends]
+    seeds = [(end, leaf.read(build.axes(end.shape))) for end, leaf in zip(ends, leaves, strict=True)]
+    try:
+        needed = [g for g in pull_back(recording, sources, seeds) if g]
+    except NotDifferentiableError:  # which the backward pass reports
+        needed = list(ends)
+    graph = Graph(tuple(recording.nodes), (), tuple(recording.checks), tuple(map(Result, needed)), (), ())
+    return {node.buffer.number for node in graph.substituted({}).nodes if isinstance(node, Input)}

@@ -72,6 +72,10 @@ class Results:
 
     def _prepare(self) -> None:
         """Adds outputs that must be made first."""
+        for lookup, example in self._capture.examples.items():
+            bump = getattr(type(example), "_bump_inplace_version", None)  # Paddle's autograd checks it
+            if bump and _is_written(self._capture.arrays[lookup].window.storage):
+                self._apply(bump, self._add(Output(Make.FOUND, source=lookup)))
 
     def _find_importer(self) -> Any:
         """The `from_dlpack` of the library that the arrays share, indices aside, if results need it."""
@@ -136,6 +140,8 @@ class Results:
         if isinstance(value, TracedArray):
             made = self._array(value)
             is_imported = self._importer and not value.is_scalar
+            if is_imported and value.dtype.name == "bfloat16":
+                refuse("A bfloat16 result cannot be handed to this library", "Return .astype(np.float32) of it")
             return self._apply(partial(_imported, self._importer), made) if is_imported else made
         if isinstance(value, Number):
             make, node = _NUMBERS[value.python_type()], current().share(Map, value.expr.dtype, (), value.expr)

@@ -68,12 +68,18 @@ def cotangent_type(dtype: DType) -> DType:
 
 def active_parts(body: Expr, active: Container[Node]) -> list[Expr]:
     """The subexpressions by which a change in an active node reaches the value, operands first."""
-    parts: dict[Expr, None] = {}
-    for expr in walk([body], lambda e: e.dtype.kind == "f" and e.op != "detached"):
+    parts: dict[Expr, bool] = {}
+
+    def enter(expr: Expr) -> bool:
+        if expr.op == "detached" and len(expr.args) > 1:
+            parts.update(dict.fromkeys(passed := active_parts(expr.args[1], active), True))
+            parts[expr] = bool(passed)
+        return expr.dtype.kind == "f" and expr.op != "detached"
+
+    for expr in walk([body], enter):
         reads = find([expr], "read") if expr.op == "bitcast" else [expr] * (expr.op == "read")
-        if any(read.value in active for read in reads) or any(arg in parts for arg in expr.args):
-            parts[expr] = None
-    return list(parts)
+        parts[expr] = any(read.value in active for read in reads) or any(parts.get(arg) for arg in expr.args)
+    return [expr for expr, is_active in parts.items() if is_active]
 
 
 def read_cotangents(body: Expr, value: Expr, seed: Expr, active: Container[Node]) -> dict[Expr, Expr]:
@@ -91,6 +97,8 @@ def read_cotangents(body: Expr, value: Expr, seed: Expr, active: Container[Node]
             condition, other = expr.args[0], build.invert(expr.args[0])
             shares = [g, build.select(condition, g, 0), build.select(condition, 0, g)]
             live[1:] = build.all_of(live[0], condition), build.all_of(live[0], other)
+        elif expr.op == "detached":
+            shares = [build.const(0, g.dtype), g]
         elif expr.op == "cast":
             shares = [build.convert(g, cotangent_type(expr.args[0].dtype))]
         elif expr.op in _RULES:

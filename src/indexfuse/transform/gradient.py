@@ -40,8 +40,8 @@ def active_nodes(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
     return active
 
 
-def pull_back(graph: Growing, sources: Sequence[Node], seeds: Iterable[tuple[Node, Expr]]) -> list[Node]:
-    """The cotangent of each source. A seed gives that of a node, at the node's own coordinates."""
+def pull_back(graph: Growing, sources: Sequence[Node], seeds: Iterable[tuple[Node, Expr]]) -> list[Node | None]:
+    """The cotangent of each source, or None. A seed gives that of a node, at the node's own coordinates."""
     return _Reverse(graph, sources, seeds).cotangents
 
 
@@ -54,9 +54,12 @@ class _Reverse:
         for node, seed in seeds:
             self._terms[node].append(convert(seed, cotangent_type(node.dtype)))
         for node in reversed(nodes):
-            if node in self._active and node not in sources and (node in self._terms or node in self._updates):
+            if node in self._active and node not in sources and self._is_reached(node):
                 self._transpose(node, self._total(node))
-        self.cotangents = list(map(self._total, sources))
+        self.cotangents = [self._total(node) if self._is_reached(node) else None for node in sources]
+
+    def _is_reached(self, node: Node) -> bool:
+        return node in self._terms or node in self._updates
 
     def _map(self, shape: Exprs, body: Expr) -> Node:
         is_node = body.op == "read" and body.value.shape == shape and body.args == axes(shape)

@@ -11,7 +11,6 @@ from indexfuse.torch.table import cast, default_float, example, numpy_dtype, ope
 from indexfuse.trace.array import NumpyDType, TracedArray
 from indexfuse.trace.conversion import SEQUENCES, as_array
 from indexfuse.trace.library import creation
-from indexfuse.trace.numbers import is_number
 from indexfuse.trace.protocols import call
 from indexfuse.trace.recording import current, refuse
 
@@ -35,7 +34,7 @@ def _dtype(default: NumpyDType | None, dtype: Any = None, device: Any = None, **
 @operator("full")
 def full(size: Any, fill_value: Any, **options: Any) -> TracedArray:
     dtype = _dtype(result_dtype(partial(torch.full, ()), fill_value), **options)
-    return creation.full(size, scalar_as(fill_value, dtype) if is_number(fill_value) else fill_value, dtype)
+    return creation.full(size, scalar_as(fill_value, dtype), dtype)
 
 
 def _filled(value: int, /, *dimensions: Any, size: Any = None, **options: Any) -> TracedArray:
@@ -81,7 +80,7 @@ def _holds_tensor(data: Any) -> bool:
 
 @operator("as_tensor")
 def as_tensor(data: Any, dtype: Any = None, **options: Any) -> Any:
-    array = as_array(data)
+    array = data if isinstance(data, TracedArray) else as_array(data).detached().copy()
     natural = default_float() if array.dtype == np.float64 and not _holds_tensor(data) else array.dtype
     return cast(array, _dtype(natural, dtype, **options))
 
@@ -102,7 +101,9 @@ def to(input: TracedArray, *given: Any, copy: bool = False, **options: Any) -> A
 
 
 operator("_to_copy", "_to_dim_order_copy", "clone", "_clone_dim_order", "lift_fresh_copy")(partial(to, copy=True))
-operator("type_as")(lambda input, other: to(input, other))
+operator("cpu")(partial(to, device="cpu"))
+operator("eye")(lambda n, m=None, **options: call(np.eye, n, m, 0, _dtype(default_float(), **options)))
+operator("type_as", "type")(lambda input, other: to(input, other))
 for _name in ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte", "char"):
     operator(_name)(partial(to, dtype=getattr(torch, {"byte": "uint8", "char": "int8"}.get(_name, _name))))
 
@@ -114,7 +115,7 @@ def copy(input: TracedArray, src: Any, non_blocking: bool = False) -> None:
 
 @update("fill")
 def fill(input: TracedArray, value: Any) -> None:
-    input.fill(scalar_as(value, input.dtype) if is_number(value) else value)
+    input.fill(scalar_as(value, input.dtype))
 
 
 update("zero")(lambda input: fill(input, 0))

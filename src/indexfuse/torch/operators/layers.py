@@ -1,5 +1,6 @@
 """Embeddings, matrix products and the other layers of a small network."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ def _embedding_bag(
         weight,
         per_sample_weights,
     )
+    if input.ndim != (2 if offsets is None else 1):
+        raise TypeError("embedding_bag takes a 1-D input with offsets, or a 2-D one without")
     rows = cast(_embedding(input, weight, None, max_norm, 2, scale_grad_by_freq, sparse), widened(weight.dtype))
     rows = rows if per_sample_weights is None else rows * cast(per_sample_weights, rows.dtype)[..., None]
     counted = call(np.ones, input.shape, bool) if padding_idx is None else input != padding_idx % weight.shape[0]
@@ -148,10 +151,22 @@ def _factors(*tensors: TracedArray) -> None:
         )
 
 
-@operator("matmul", "mm", "bmm", "mv", "dot")
+@operator("matmul")
 def matmul(input: TracedArray, other: TracedArray) -> Any:
     _factors(input, other)
     return products.matmul(input, other, ("torch.matmul", _matmul_into))
+
+
+def _of_ranks(ranks: tuple[int, int], /, input: TracedArray, mat2: TracedArray) -> Any:
+    if (input.ndim, mat2.ndim) != ranks:
+        raise RuntimeError(
+            f"expected operands of {ranks[0]} and {ranks[1]} dimensions, not {input.ndim} and {mat2.ndim}"
+        )
+    return matmul(input, mat2)
+
+
+for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.items():
+    operator(_name)(partial(_of_ranks, _ranks))
 
 
 @operator("einsum")
@@ -166,7 +181,11 @@ operator("linear")(
         matmul(input, weight.T) if bias is None else run("add", matmul(input, weight.T), bias)
     )
 )
-operator("addmm")(lambda input, mat1, mat2, *, alpha=1: run("add", input, matmul(mat1, mat2), alpha=alpha))
+operator("addmm")(
+    lambda input, mat1, mat2, *, beta=1, alpha=1: run(
+        "add", run("mul", input, beta) if beta != 0 else 0, matmul(mat1, mat2), alpha=alpha
+    )
+)
 
 
 @operator("native_layer_norm")
@@ -223,3 +242,18 @@ for _name in ("softmax", "log_softmax"):
     operator(f"functional.{_name}")(
         lambda input, dim, _stacklevel=3, dtype=None, *, name=_name: run(name, input, dim, dtype)
     )
+operator("relu6")(lambda input, inplace=False: run("functional.hardtanh", input, 0, 6, inplace))
+operator("log_sigmoid")(lambda input: run("neg", run("softplus", run("neg", input))))
+
+
+@operator("normalize")
+def normalize(input: TracedArray, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Any:
+    return run("div", input, run("clamp_min", run("norm", input, p, dim, True), eps))
+
+
+@operator("rms_norm")
+def rms_norm(input: TracedArray, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    wide = cast(input, widened(input.dtype))
+    squares = (wide * wide).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True)
+    result = wide / call(np.sqrt, squares + (np.finfo(wide.dtype).eps.item() if eps is None else eps))
+    return cast(result if weight is None else result * cast(weight, wide.dtype), input.dtype)

@@ -10,8 +10,8 @@ import torch
 
 from indexfuse.ir import build
 from indexfuse.torch.indexing import scalar_as
-from indexfuse.torch.table import cast, example, numpy_dtype, operator, result_dtype, widened
-from indexfuse.trace.array import TracedArray
+from indexfuse.torch.table import cast, example, numpy_dtype, operator, result_dtype, torch_dtype, widened
+from indexfuse.trace.array import TracedArray, scalar_type
 from indexfuse.trace.library.elementwise import elementwise, truncated_quotient, where
 from indexfuse.trace.numbers import is_number
 from indexfuse.trace.protocols import call
@@ -42,7 +42,7 @@ def pointwise(names: str, compute: Callable[..., Any]) -> None:
 
 
 def _numpy(ufunc: Any) -> Callable[..., Any]:
-    return lambda *operands, **named: call(ufunc, *operands, *named.values())
+    return lambda *operands, **named: call(ufunc, *operands, *[named[key] for key in _OPERANDS if key in named])
 
 
 def _scaled(other: Any, alpha: Any) -> Any:
@@ -107,7 +107,7 @@ def _round(input: Any, *, decimals: int = 0) -> Any:
 
 _SAME_NAME = """ceil floor trunc sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh square reciprocal
     isnan isinf isfinite signbit copysign hypot maximum minimum fmax fmin logaddexp gcd lcm deg2rad rad2deg positive
-    bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor logical_not"""
+    logical_and logical_or logical_xor logical_not"""
 for _name in _SAME_NAME.split():
     pointwise(_name, _numpy(getattr(np, _name)))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"):
@@ -119,6 +119,7 @@ for _names in (
     pointwise(_names, _numpy(getattr(np, _names.split()[1])))
 _OTHERS: dict[str, Callable[..., Any]] = {
     "eq": _numpy(np.equal),
+    **{f"bitwise_{op} __{op}__": _numpy(getattr(np, f"bitwise_{op}")) for op in ("and", "or", "xor")},
     "bitwise_not": _numpy(np.invert),
     "bitwise_left_shift __lshift__": _numpy(np.left_shift),
     "bitwise_right_shift __rshift__": _numpy(np.right_shift),
@@ -142,7 +143,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "lerp": lambda input, end, weight: input + weight * (end - input),
     "relu": lambda input: where(input <= 0, 0, input),
     "leaky_relu": lambda input, slope=0.01: where(input > 0, input, input * slope),
-    "hardtanh": lambda input, low=-1, high=1: _clamp(input, low, high),
+    "hardtanh": lambda input, low=-1, high=1: where(input <= low, low, where(input >= high, high, input)),
     "elu": _elu,
     "softplus": _softplus,
     "sigmoid": _sigmoid,
@@ -162,7 +163,7 @@ def where_(condition: Any, input: Any = None, other: Any = None) -> Any:
     if input is None and other is None:
         return condition.nonzero()
     dtype = result_dtype(torch.where, condition, input, other)
-    return where(condition, *[scalar_as(v, dtype) if is_number(v) else cast(v, dtype) for v in (input, other)])
+    return where(condition, scalar_as(input, dtype), scalar_as(other, dtype))
 
 
 operator("Tensor.where")(lambda input, condition, other: where_(condition, input, other))
@@ -171,4 +172,18 @@ operator("Tensor.where")(lambda input, condition, other: where_(condition, input
 @operator("masked_fill")
 def masked_fill(input: TracedArray, mask: Any, value: Any) -> Any:
     dtype = result_dtype(torch.masked_fill, input, mask, value)
-    return where(mask, scalar_as(value, dtype) if is_number(value) else cast(value, dtype), input)
+    return where(mask, scalar_as(value, dtype), input)
+
+
+@operator("nan_to_num")
+def nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    if scalar_type(input.dtype).kind != "f":
+        return input.copy()
+    largest, result = torch.finfo(torch_dtype(input.dtype)).max, input
+    for is_it, given, default in (
+        (input != input, nan, 0),
+        (input == np.inf, posinf, largest),
+        (input == -np.inf, neginf, -largest),
+    ):
+        result = where(is_it, cast(default if given is None else given, input.dtype), result)
+    return result

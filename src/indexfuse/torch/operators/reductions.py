@@ -1,18 +1,20 @@
-"""Operators that reduce or scan along axes."""
+"""Operators that reduce, scan or sort along axes."""
 
 from functools import partial
+from operator import index
 from typing import Any
 
 import numpy as np
 import torch
 
 from indexfuse.ir import build
-from indexfuse.torch.table import cast, dim_of, operator, result_dtype, run, struct, widened
+from indexfuse.torch.table import cast, dim_of, operator, result_dtype, run, widened
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.conversion import SEQUENCES, integer_value
 from indexfuse.trace.library.elementwise import where
+from indexfuse.trace.library.sorting import library_call
 from indexfuse.trace.protocols import call
-from indexfuse.trace.recording import current
+from indexfuse.trace.recording import current, refuse
 
 
 def _axes(input: TracedArray, dim: Any) -> tuple[int, ...] | None:
@@ -56,15 +58,12 @@ def _max_or_min(name: str, /, input: TracedArray, dim: Any = None, keepdim: bool
         if current().is_differentiated
         else _extreme(getattr(np, name), input, dim, True)
     )
-    return struct(getattr(torch.return_types, name))(
-        v if keepdim else run("squeeze", v[...], dim) for v in (values, places)
-    )
+    return getattr(torch.return_types, name)([v if keepdim else run("squeeze", v[...], dim) for v in (values, places)])
 
 
 def _truth(name: str, /, input: TracedArray, dim: Any = None, keepdim: bool = False) -> Any:
-    return cast(
-        call(getattr(np, name), input, _axes(input, dim), keepdims=keepdim), result_dtype(getattr(torch, name), input)
-    )
+    axes = () if dim in ((), []) else _axes(input, dim)
+    return cast(call(getattr(np, name), input, axes, keepdims=keepdim), result_dtype(getattr(torch, name), input))
 
 
 def _running(name: str, /, input: TracedArray, dim: Any, *, dtype: Any = None) -> Any:
@@ -88,9 +87,14 @@ def _spread(
 ) -> Any:
     dim, unbiased = (None, dim) if type(dim) is bool else (dim, unbiased)
     dtype, ddof = result_dtype(torch.mean, input), int(unbiased) if correction is None else correction
-    return cast(
-        call(getattr(np, name), cast(input, widened(dtype)), _axes(input, dim), ddof=ddof, keepdims=keepdim), dtype
-    )
+    variance = call(np.var, cast(input, widened(dtype)), _axes(input, dim), ddof=ddof, keepdims=keepdim)
+    return cast(variance if name == "var" else _root(variance), dtype)
+
+
+def _root(total: Any, ord: Any = 2) -> Any:
+    """Its gradient at zero is zero."""
+    positive = where(total == 0, 1, total)
+    return where(total == 0, 0 if ord > 0 else np.inf, call(np.sqrt, positive) if ord == 2 else positive ** (1 / ord))
 
 
 for _names, _maker in (
@@ -109,23 +113,25 @@ operator("count_nonzero")(lambda input, dim=None: call(np.count_nonzero, input, 
 
 
 @operator("linalg_vector_norm")
-def vector_norm(x: TracedArray, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
-    dtype, axes = result_dtype(torch.linalg.vector_norm, x), _axes(x, dim)
+def vector_norm(x: TracedArray, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    dtype, axes = result_dtype(torch.linalg.vector_norm, x, dtype=dtype), _axes(x, dim)
     sizes = abs(cast(x, widened(dtype)))
     if ord in (np.inf, -np.inf):
         return cast(call(np.max if ord > 0 else np.min, sizes, axes, keepdims=keepdim), dtype)
     total = (sizes != 0 if ord == 0 else sizes * sizes if ord == 2 else sizes**ord).sum(axes, keepdims=keepdim)
-    if ord not in (0, 1):
-        positive = where(total == 0, 1, total)  # the gradient at zero is zero
-        total = where(
-            total == 0, 0 if ord > 0 else np.inf, call(np.sqrt, positive) if ord == 2 else positive ** (1 / ord)
-        )
-    return cast(total, dtype)
+    return cast(total if ord in (0, 1) else _root(total, ord), dtype)
 
 
 @operator("norm")
-def norm(input: TracedArray, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Any:
-    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim)
+def norm(input: TracedArray, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@operator("linalg_norm")
+def linalg_norm(A: TracedArray, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Any:  # noqa: N803
+    if ord not in (None, "fro") and len(_axes(A, dim) or A.sizes) > 1:
+        refuse("A matrix norm other than Frobenius's is not supported", "Compute it outside the jitted function")
+    return norm(A, ord, dim, keepdim)
 
 
 def _shifted(input: TracedArray, dim: Any, dtype: Any) -> tuple[Any, Any]:
@@ -161,3 +167,40 @@ def logsumexp(input: TracedArray, dim: Any, keepdim: bool = False) -> Any:
     top = where(call(np.isfinite, top), top, 0)
     total = call(np.log, call(np.exp, wide - top).sum(axes, keepdims=True)) + top
     return cast(total if keepdim else total.squeeze(axes), dtype)
+
+
+def _places_into(function: Any, array: Any, result: Any) -> None:
+    result[...] = function(torch.from_numpy(array)).indices.numpy()
+
+
+def _ranked(name: str, input: TracedArray, dim: Any, length: Any, function: Any) -> Any:
+    """PyTorch finds the places, so ties fall as they do there. The values are gathered, which gives their gradient."""
+    source, axis = cast(input.detached().reshape(input.shape or 1), widened(input.dtype)).copy(), dim_of(input, dim)
+    shape = (
+        *source.sizes[:axis],
+        source.sizes[axis] if length is None else build.const(length),
+        *source.sizes[axis + 1 :],
+    )
+    current().ensure(build.between(shape[axis], 0, source.sizes[axis]), RuntimeError, "selected index k out of range")
+    places = library_call(f"torch.{name}", partial(_places_into, function), [source], shape, np.dtype(np.int64))
+    places = places if input.ndim else places.reshape(())
+    return getattr(torch.return_types, name)([run("gather", input, axis, places), places])
+
+
+@operator("sort")
+def sort(input: TracedArray, dim: Any = -1, descending: bool = False, *, stable: Any = False) -> Any:
+    return _ranked(
+        "sort", input, dim, None, partial(torch.sort, dim=index(dim), descending=descending, stable=bool(stable))
+    )
+
+
+@operator("topk")
+def topk(input: TracedArray, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return _ranked(
+        "topk", input, dim, index(k), partial(torch.topk, k=index(k), dim=index(dim), largest=largest, sorted=sorted)
+    )
+
+
+operator("argsort")(
+    lambda input, dim=-1, descending=False, *, stable=False: sort(input, dim, descending, stable=stable)[1]
+)

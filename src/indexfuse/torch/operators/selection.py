@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from indexfuse.ir import build
+from indexfuse.ir.dtypes import FLOAT32
 from indexfuse.torch.indexing import scalar_as
 from indexfuse.torch.operators.views import broadcast_tensors
-from indexfuse.torch.table import cast, dim_of, operator, result_dtype, update
+from indexfuse.torch.table import cast, dim_of, operator, result_dtype, run, update
 from indexfuse.trace.array import TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
 from indexfuse.trace.indexing import checked_index, resolve
@@ -16,7 +17,7 @@ from indexfuse.trace.library.joining import along, stack
 from indexfuse.trace.library.selection import take_along, write
 from indexfuse.trace.numbers import is_number
 from indexfuse.trace.protocols import call
-from indexfuse.trace.recording import current
+from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.storage import Access
 
 _REDUCTIONS = {
@@ -93,6 +94,10 @@ def _reduce_into(
     if reduce is not None and reduce not in _REDUCTIONS:
         raise RuntimeError(f"reduce argument must be one of sum, prod, mean, amax or amin, got {reduce}")
     op = _REDUCTIONS.get(reduce or "")
+    if op == "add" and element.dtype.is_half and target.ndim + (reduce == "mean") > 1:  # PyTorch sums these in float32
+        _reduce_into(wide := target.astype(np.float32), access, build.convert(element, FLOAT32), reduce, include_self)
+        target[...] = wide
+        return
     if op and not include_self:
         write(target, access, build.identity(op, element.dtype), None)
     write(target, access, element, op)
@@ -158,8 +163,7 @@ update("index_copy")(lambda input, dim, index, source: index_reduce(input, dim, 
 
 @update("index_fill")
 def index_fill(input: TracedArray, dim: Any, index: TracedArray, value: Any) -> None:
-    filling = scalar_as(value, input.dtype) if is_number(value) else value
-    _with_an_axis(input)[along(dim_of(input, dim), _vector(index))] = filling
+    _with_an_axis(input)[along(dim_of(input, dim), _vector(index))] = scalar_as(value, input.dtype)
 
 
 @operator("masked_select")
@@ -206,8 +210,13 @@ def bincount(input: TracedArray, weights: Any = None, minlength: Any = 0) -> Any
 
 
 @operator("searchsorted")
-def searchsorted(sorted_sequence: TracedArray, input: Any, *, right: bool = False, side: str | None = None) -> Any:
-    return call(np.searchsorted, sorted_sequence, input, side or ("right" if right else "left"))
+def searchsorted(
+    sorted_sequence: TracedArray, input: Any, *, out_int32: bool = False, right: bool = False, side: Any = None
+) -> Any:
+    if sorted_sequence.ndim > 1:
+        refuse("searchsorted in several sequences at once is not supported", "Count with a comparison and a sum")
+    places = call(np.searchsorted, sorted_sequence, input, side or ("right" if right else "left"))
+    return places.astype(np.int32) if out_int32 else places
 
 
-operator("bucketize")(lambda input, boundaries, *, right=False: searchsorted(boundaries, input, right=right))
+operator("bucketize")(lambda input, boundaries, **options: run("searchsorted", boundaries, input, **options))

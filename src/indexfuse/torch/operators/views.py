@@ -30,24 +30,35 @@ def reshape(input: TracedArray, *shape: Any, **named: Any) -> TracedArray:
 
 operator("reshape_as", "view_as")(lambda input, other: reshape(input, other.shape))
 operator("alias", "lift_fresh")(lambda input: input[...])
-operator("detach", "detach_")(lambda input: input.detached())
+operator("numpy_T")(lambda input: input.T)
+operator("mT")(lambda input: input.mT)
+operator("detach")(lambda input: input.detached())
 operator("permute")(lambda input, *order, dims=None: shapes.transpose(input, sizes(order) if dims is None else dims))
 operator("movedim", "moveaxis")(lambda input, source, destination: shapes.moveaxis(input, source, destination))
 operator("unsqueeze")(lambda input, dim: shapes.expand_dims(input, dim))
 operator("ravel")(lambda input: shapes.ravel(input))
 operator("flip")(lambda input, *order, dims=None: joining.flip(input, sizes(order) if dims is None else dims).copy())
 operator("roll")(lambda input, shifts, dims=(): joining.roll(input, shifts, dims if dims not in ((), []) else None))
-operator("repeat", "tile")(lambda input, *repeats: joining.tile(input, sizes(repeats)))
+operator("tile")(lambda input, *dims: joining.tile(input, sizes(dims)))
+operator("diff")(lambda input, n=1, dim=-1, prepend=None, append=None: joining.diff(input, n, dim, prepend, append))
 operator("sym_size")(lambda input, dim: input.shape[dim])
 operator("numel", "sym_numel", "nelement")(lambda input: input.size)
 operator("item", "_local_scalar_dense")(lambda input: input.detached().item())
 operator("select")(lambda input, dim, index: get_item(input, along(dim_of(input, dim), index)))
 
 
+@operator("repeat")
+def repeat(input: TracedArray, *repeats: Any) -> TracedArray:
+    if len(sizes(repeats)) < input.ndim:
+        raise RuntimeError("Number of dimensions of repeat dims can not be smaller than number of dimensions of tensor")
+    return joining.tile(input, sizes(repeats))
+
+
 @operator("contiguous")
 def contiguous(input: TracedArray, memory_format: Any = None) -> Any:
     """Whether it is a copy matters only to a write, and a reshape settles that as late."""
-    return shapes.ravel(input).reshape(input.shape)
+    is_already = input.window.is_whole and input.window.storage.is_c_ordered()
+    return input if is_already else shapes.ravel(input).reshape(input.shape)
 
 
 @operator("transpose", "swapaxes", "swapdims")
@@ -78,7 +89,8 @@ def unflatten(input: TracedArray, dim: Any, sizes: Any) -> TracedArray:
 
 
 @operator("squeeze")
-def squeeze(input: TracedArray, dim: Any = None) -> TracedArray:
+def squeeze(input: TracedArray, dim: Any = None, *more: Any) -> TracedArray:
+    dim = [dim, *more] if more else dim
     named = (
         range(input.ndim) if dim is None else [dim_of(input, d) for d in (dim if isinstance(dim, SEQUENCES) else [dim])]
     )
@@ -150,9 +162,12 @@ def split(input: TracedArray, split_size_or_sections: Any, dim: Any = 0) -> tupl
     return tuple(narrow(input, dim, sum(lengths[:k]), length) for k, length in enumerate(lengths))
 
 
-operator("chunk")(
-    lambda input, chunks, dim=0: split(input, (input.shape[dim_of(input, dim)] + chunks - 1) // chunks, dim)
-)
+@operator("chunk")
+def chunk(input: TracedArray, chunks: Any, dim: Any = 0) -> tuple[TracedArray, ...]:
+    size = input.shape[dim_of(input, dim)]
+    return split(input, (size + chunks - 1) // chunks if size else [0] * index(chunks), dim)
+
+
 operator("unbind")(
     lambda input, dim=0: tuple(get_item(input, along(dim_of(input, dim), k)) for k in range(input.shape[dim]))
 )
@@ -189,7 +204,8 @@ def pad(input: TracedArray, pad: Any, mode: str = "constant", value: Any = None)
     )
     widths = [[extreme(max, [width, 0]) for width in pair] for pair in pairs]
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return joining.pad(input[kept], widths, mode, constant_values=scalar_as(0 if value is None else value, input.dtype))
+    filling = scalar_as(0 if value is None else value, input.dtype) if mode == "constant" else None
+    return joining.pad(input[kept], widths, mode, constant_values=filling)
 
 
 operator("constant_pad_nd")(lambda input, widths, value=0: pad(input, widths, "constant", value))

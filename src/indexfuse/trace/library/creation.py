@@ -11,7 +11,7 @@ from indexfuse.ir.dtypes import FLOAT32, FLOAT64, INDEX
 from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import broadcast_coords
-from indexfuse.trace.conversion import as_array, integer_value, is_integer, sizes_of, valid_size
+from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer, sizes_of, valid_size
 from indexfuse.trace.library.elementwise import cast_array, keeps_c_order
 from indexfuse.trace.numbers import is_number, number_type
 from indexfuse.trace.protocols import implements
@@ -117,7 +117,7 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
     source = as_array(object, dtype)
     dtype = dtype or source.dtype
     source = source[(None,) * (ndmin - source.ndim)] if source.ndim < ndmin else source
-    if copy or dtype != source.dtype or source.is_scalar:
+    if (copy and not isinstance(object, SEQUENCES)) or dtype != source.dtype or source.is_scalar:
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         return cast_array(source, dtype, c_order=keeps_c_order(source, order or "K"))

@@ -107,7 +107,7 @@ def test_operators_and_numpy_functions(put):
         ]
 
     same(program(put(seq(2, 3)), put(seq(3) + 1)), program(seq(2, 3), seq(3) + 1))
-    with pytest.raises(ix.TraceError, match="not supported"):
+    with pytest.raises(ix.TraceError, match=r"not supported.*\.numpy\(\)"):
         np.fft.fft(put(seq(4)))
 
 
@@ -116,6 +116,11 @@ def test_python_protocols(put):
     assert (len(a), [row.tolist() for row in a], 3 in a, 9 in a) == (2, [[1, 2], [3, 4]], True, False)
     assert (bool(put(0)), int(put(3)), float(put(2.5)), [5, 6][put(1)], put([7]).item()) == (False, 3, 2.5, 6, 7)
     assert repr(a).startswith("Array([[1., 2.],\n       [3., 4.]], shape=(2, 2), dtype=float32, device=")
+    assert (a.item(3), a.item(1, 0), f"{put(2.5):.2f}", f"{a}") == (4, 3, "2.50", str(a))
+    same(
+        (divmod(7, a), a.astype(">f4"), a.astype(">f4") + 1),
+        (divmod(7, seq(2, 2)), seq(2, 2, dtype=">f4"), seq(2, 2) + 1),
+    )
     copy = pickle.loads(pickle.dumps(a))
     assert (copy.device, copy.layout, np.asarray(copy).tolist()) == (a.device, a.layout, a.tolist())
     assert ix.jit(lambda x: isinstance(x, ix.Array))(a)

@@ -12,7 +12,9 @@ from compare import assert_identical, check, seq
 from reference_shapes import EMBEDDINGS, INDEX_SELECTS, SLICES, sliced
 
 import indexfuse as ix
+from indexfuse.backends.gpu.runner import Caches, Run, new_texture
 from indexfuse.backends.vulkan import device as vulkan_device
+from indexfuse.ir.dtypes import FLOAT32
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -112,7 +114,7 @@ def test_shapes_that_no_texture_holds():
 
 
 def test_devices_do_not_mix():
-    with pytest.raises(TypeError, match=r"is on vulkan but .* is on cpu"):
+    with pytest.raises(TypeError, match="operand 1 is on vulkan but operand 2 is on cpu"):
         put(seq(2)) + ix.asarray(seq(2))
     with pytest.raises(TypeError, match="device='cpu'"):
         ix.jit(lambda x: x + 1, device="cpu")(put(seq(2)))
@@ -262,3 +264,123 @@ def test_clean_under_the_validation_layer():
     if 'Insert instance layer "VK_LAYER_KHRONOS_validation' not in output:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs vulkan-validationlayers")
     assert result.returncode == 0 and "VUID-" not in output and "Validation Error" not in output, output[-3000:]
+
+
+def test_threads_that_start_together_share_one_device():
+    code = """
+import threading, numpy as np, indexfuse as ix
+from concurrent.futures import ThreadPoolExecutor
+from indexfuse.backends.vulkan.device import OPENED
+start = threading.Barrier(6)
+def first_use(k):
+    start.wait()
+    return ix.asarray(np.full(3, k), "vulkan")
+print([a.tolist()[0] for a in ThreadPoolExecutor(6).map(first_use, range(6))], len(OPENED))
+"""
+    assert python(["-c", code]).stdout == "[0, 1, 2, 3, 4, 5] 1\n"
+
+
+def test_a_forked_child_is_refused_and_exits_cleanly():
+    code = """
+import os, signal, sys, threading, numpy as np, indexfuse as ix
+from indexfuse.backends.vulkan.device import default_device
+a, double = ix.asarray(np.ones(3, "f4"), "vulkan", "width"), ix.jit(lambda x: x * 2)
+double(a).numpy()
+holder = threading.Thread(target=default_device().lock.__enter__)
+holder.start(), holder.join()
+if not os.fork():
+    signal.alarm(20)
+    for use in (a.numpy, lambda: double(a), lambda: ix.asarray([1], "vulkan")):
+        try:
+            use()
+        except ix.DeviceError as error:
+            print("fork" in str(error), end=" ")
+    ix.synchronize()
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(["-c", code]).stdout == "True True True 7\n"
+
+
+def test_only_changed_elements_are_written_back(monkeypatch):
+    x, submit = seq(4), vulkan_device.VulkanDevice.submit
+
+    def while_another_writes(*args):
+        x[3] = -1
+        return submit(*args)
+
+    monkeypatch.setattr(vulkan_device.VulkanDevice, "submit", while_another_writes)
+    on_vulkan(lambda x, i: np.add.at(x, i, 7))(x, np.array([1]))
+    assert x.tolist() == [1, 9, 3, -1]
+
+
+def test_uploads_are_submitted_and_repeated_elements_go_once(calls):
+    put(seq(5))
+    assert calls["submit"] == 1
+    jitted = on_vulkan(lambda x, i: x[i, i])
+    for x in (np.broadcast_to(seq(30), (10**9, 30)), np.broadcast_to(seq(60, 1)[::2], (30, 10**9))):
+        calls.clear()
+        assert jitted(x, np.array([2, 29])).tolist() == [x[2, 2], x[29, 29]]
+        assert calls["write_buffer"] < 1000
+
+
+def test_the_pool_is_emptied_before_memory_runs_out(monkeypatch):
+    import wgpu
+
+    device = vulkan_device.default_device()
+    put(seq(1000))
+    create = device.handle.create_buffer
+
+    def create_if_room(**options):
+        if device._idle or options["size"] > 10**6:
+            raise wgpu.GPUOutOfMemoryError("out of memory")
+        return create(**options)
+
+    monkeypatch.setattr(device.handle, "create_buffer", create_if_room)
+    assert put(seq(77_777)).size == 77_777
+    with pytest.raises(MemoryError):
+        put(seq(777_777))
+
+
+def test_many_64_bit_divisions(vulkan):
+    def digits(count, x, base):
+        total = x
+        for _ in range(count):
+            x = x // base
+            total = total + x
+        return total
+
+    x, base = seq(50, dtype="i8") * -(2**55), seq(50, dtype="i8") % 3 + 2
+    check(on_vulkan(digits), 16, x, base)
+    vulkan()
+    check(on_vulkan(digits), 3, x, base)
+    with pytest.raises(ix.DeviceError, match="64-bit divisions"):
+        on_vulkan(digits)(16, x, base)
+
+
+def test_iteration_reads_ahead_but_is_never_stale(calls):
+    a = put(seq(100))
+    assert (list(a), calls["map_async"]) == (list(seq(100)), 1)
+    a, seen = put(seq(3)), []
+    for element in a:
+        a[2] = 7
+        seen.append(element)
+    assert seen == [1, 2, 7]
+
+
+def test_an_index_may_be_on_either_side():
+    a, index = ix.asarray(seq(4)), put(np.array([3, 0]))
+    assert (a[index].device, a[index].tolist()) == ("cpu", [4, 1])
+    a[index] = 0
+    assert a.tolist() == [0, 2, 3, 0]
+
+
+def test_an_upload_after_other_work_keeps_that_work_intact():
+    device = vulkan_device.default_device()
+    with device.lock:
+        run = Run(device, Caches(), {}, can_fail=False)
+        texture = run.convert(run.upload(seq(8).view("u1")), new_texture(device, FLOAT32, (8,), "width"))
+        run.placed.clear()
+        run.upload(np.zeros(32, "u1"))  # takes the first upload's memory from the pool
+        [data] = run.finish([(run.unpacked(texture), 0, 32)])
+    assert_identical(data.view("f4"), seq(8))

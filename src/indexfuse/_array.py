@@ -1,6 +1,7 @@
 """`ix.Array`: eager mode. Each operation is a small jitted function, and the dispatcher calls it directly."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import MethodType
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from indexfuse._devices import check_name, gpu
+from indexfuse._errors import TraceError
 from indexfuse._jit import Operation
 from indexfuse.backends.cpu import _native
 from indexfuse.backends.gpu import transfer
@@ -19,8 +21,24 @@ from indexfuse.trace.arguments import ARRAY_TYPES
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS
 from indexfuse.trace.protocols import call
 
+_READ_AHEAD = 4096  # elements that iteration brings from a device at once
+
 
 class _Eager(Operation[..., Any]):
+    def _compile(self, *args: Any, **kwargs: Any) -> None:
+        """The user wrote no function, so messages must not speak of one."""
+        try:
+            super()._compile(*args, **kwargs)
+        except (TraceError, TypeError, ValueError) as error:
+            if len(error.args) == 1 and isinstance(error.args[0], str):
+                message = re.sub(r"\bargs\[(\d+)]", lambda found: f"operand {int(found[1]) + 1}", error.args[0])
+                message = message.partition(f'\n  File "{__file__}"')[0]
+                if isinstance(error, TraceError):
+                    message = re.sub(r",? or call \w+ outside the jitted function", "", message).rstrip(".")
+                    message += ". Or call .numpy() on the ix.Array, and use NumPy itself."
+                error.args = (message,)
+            raise
+
     def _overlapped(self, overlap: tuple[str, str, Any], args: Any, kwargs: Any) -> Any:
         """In `a[1:] = a[:-1]` the right side is copied first."""
         written, other, shared = overlap
@@ -45,15 +63,15 @@ def _function(original: Any) -> Any:
 
 @cache
 def _method(name: str) -> Any:
-    return _Eager(lambda array, /, *args, **kwargs: getattr(array, name)(*args, **kwargs))
+    return _Eager(lambda *args, **kwargs: getattr(args[0], name)(*args[1:], **kwargs))
 
 
 def _described(name: str) -> Any:
     return property(operator.attrgetter(f"_host.{name}"))
 
 
-def _converted(convert: Callable[[Any], Any]) -> Callable[["Array"], Any]:
-    return lambda self: convert(self.numpy())
+def _converted(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda self, *args: convert(self.numpy(), *args)
 
 
 class Array(_native.ArrayBase, Resident):
@@ -120,13 +138,28 @@ class Array(_native.ArrayBase, Resident):
         return len(self._host)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._memory is not None and self.ndim == 1:
+            return self._read_ahead()
         return (self[position] for position in range(len(self)))
+
+    def _read_ahead(self) -> Iterator[Any]:
+        position = 0
+        while position < len(self):
+            writes = self._memory.writes
+            for element in self[position : position + _READ_AHEAD].numpy():
+                yield element
+                position += 1
+                if self._memory.writes != writes:
+                    break
 
     def __contains__(self, value: Any) -> bool:
         return bool(_method("__eq__")(self, value).any())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return asarray, (self.numpy().copy(), self.device, self.layout)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="Array(")
@@ -136,9 +169,9 @@ class Array(_native.ArrayBase, Resident):
 
 
 _BINARY = [*ARITHMETIC_OPERATORS, "matmul"]
-for _name in (*COMPARISON_OPERATORS, *_BINARY, *[form + name for form in "ri" for name in _BINARY], "divmod"):
+for _name in (*COMPARISON_OPERATORS, *_BINARY, *[form + name for form in "ri" for name in _BINARY]):
     setattr(Array, f"__{_name}__", _method(f"__{_name}__"))
-for _name in ("neg", "pos", "abs", "invert"):
+for _name in ("neg", "pos", "abs", "invert", "divmod", "rdivmod"):
     setattr(Array, f"__{_name}__", _method(f"__{_name}__"))
 
 
@@ -164,7 +197,7 @@ def asarray(x: Any, device: str = "cpu", layout: str | None = None) -> Array:
             return Array._wrap(like, None, "cpu")
         memory = transfer.upload(gpu(device), like)
     memory = transfer.with_layout(gpu(device), memory, like, layout or "buffer")
-    placed: Array = transfer.resident(Array, memory, like.shape, like.dtype.newbyteorder("="), device)
+    placed: Array = transfer.resident(Array, memory, like.shape, like.dtype, device)
     return placed
 
 

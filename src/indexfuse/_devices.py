@@ -39,9 +39,8 @@ def rehearsal_for(device: str, signature: Signature) -> Rehearsal:
 
 
 def device_for(signature: Signature, requested: str | None) -> str:
-    """A call runs where its ix.Arrays are. Arrays on the host are uploaded, if they are ndarrays or indices."""
-    homes = {argument.device: argument for argument in signature.arguments}
-    away = next((argument for device, argument in homes.items() if device != "cpu"), None)
+    """A call runs on its arrays' GPU. ndarrays are uploaded, and Arrays on the CPU if either side is only indices."""
+    away = max((a for a in signature.arguments if a.device != "cpu"), key=lambda a: a.is_data, default=None)
     if away is None:
         return requested or "cpu"
     name = signature.lookups[away.lookup].name
@@ -49,7 +48,8 @@ def device_for(signature: Signature, requested: str | None) -> str:
         raise TypeError(f"{name} is on {away.device}, but device={requested!r}. Move it with ix.asarray.")
     for argument in signature.arguments:
         lookup = signature.lookups[argument.lookup]
-        if argument.device != away.device and argument.is_data and issubclass(lookup.expected[0], _native.ArrayBase):
+        is_placed_data = argument.is_data and away.is_data and issubclass(lookup.expected[0], _native.ArrayBase)
+        if argument.device != away.device and (is_placed_data or argument.device != "cpu"):
             raise TypeError(f"{name} is on {away.device} but {lookup.name} is on {argument.device}. Use ix.asarray.")
     return away.device
 

@@ -14,7 +14,7 @@ from functools import partial
 from indexfuse.backends.elementary import lower_elementary
 from indexfuse.backends.gpu import textures
 from indexfuse.backends.gpu.narrowing import is_uniform
-from indexfuse.backends.gpu.shader import LANES, Shader, Store, at_position
+from indexfuse.backends.gpu.shader import LANES, Shader, Store, at_position, long_divisions
 from indexfuse.backends.halves import lower_half_cast
 from indexfuse.backends.merging import merged
 from indexfuse.ir import build
@@ -85,7 +85,7 @@ def _lane_axis(shader: Shader) -> Expr | None:
         return sum(read.dtype.itemsize for read in reads if loop not in read.variables or read in in_one_texel)
 
     free = [loop for loop in reversed(shader.grid) if loop not in fixed and bounds(extent(loop))[1] >= LANES]
-    return max(free, key=shared_bytes) if free and not shader.serial else None
+    return max(free, key=shared_bytes) if free and not shader.serial and not long_divisions(shader) else None
 
 
 def _with_lanes(shader: Shader, packed: Expr) -> Shader:

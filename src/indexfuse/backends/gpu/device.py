@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from threading import RLock
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from indexfuse.backends.gpu.exclusion import DeviceLock
 from indexfuse.backends.gpu.shader import Shader
 from indexfuse.ir.dtypes import DType
 from indexfuse.ir.expr import Expr
@@ -32,7 +32,8 @@ class Limits:
     textures: int = 16
     texture_side: int = 2048
     workgroups: int = 65535  # along one dimension
-    float64: bool = False
+    int64: bool = False  # without it, 64-bit division is a loop
+    float64: bool = False  # needs int64 too
 
 
 @dataclass(eq=False)
@@ -45,6 +46,7 @@ class Memory:
     shape: tuple[int, ...] = ()  # of a texture's array
     dtype: DType | None = None
     address: int = 0  # where the host's description of an ix.Array has it start
+    writes: int = 0  # calls that wrote it
 
 
 class Slot(NamedTuple):
@@ -68,7 +70,7 @@ class Device(Protocol):
     """Work is recorded, and starts at `submit`. A `write` takes effect before all that is recorded."""
 
     limits: Limits
-    lock: RLock
+    lock: DeviceLock
 
     def allocate(self, nbytes: int) -> Memory: ...
     def allocate_texture(self, extent: tuple[int, int, int], itemsize: int) -> Memory: ...

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from indexfuse.backends.gpu.device import NONE, Device, Memory
 from indexfuse.backends.gpu.lowering import lower
 from indexfuse.backends.gpu.runner import Caches, CheckFailedError, Placed, Run, new_texture
-from indexfuse.backends.gpu.transfer import as_bytes, resident
+from indexfuse.backends.gpu.transfer import as_bytes, resident, write_changes
 from indexfuse.backends.host import Known
 from indexfuse.backends.windows import array_at
 from indexfuse.ir import build
-from indexfuse.ir.expr import Expr, find
+from indexfuse.ir.dtypes import INDEX
+from indexfuse.ir.expr import Expr, Exprs, find
 from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
 from indexfuse.ir.plan import Fill, Launch, Plan, buffers_of, exprs_of
 from indexfuse.ir.signature import Make, Output, Resident, Signature, host_array
@@ -46,7 +48,7 @@ class Program:
         self._fillable = {b for b in plan.results if b not in tables and len(writers[b]) == 1 and _fills(writers[b][0])}
         fields: Any = {f"word{k}": (param.dtype.numpy, 8 * k) for k, param in enumerate(signature.params)}
         self._frame = np.dtype(fields or [("unused", "i8")])
-        self._home = next((argument.device for argument in signature.arguments if argument.device != "cpu"), None)
+        self._home = _home(signature)
 
     def known(self, frame: bytes) -> Known:
         return dict(zip(self._signature.params, np.frombuffer(frame.ljust(8), self._frame, 1).item(), strict=False))
@@ -83,8 +85,7 @@ class Program:
             data = device.submit()
             self._options.defer(run.status)
         for (argument, buffer), contents in zip(written, data[len(fetched) :], strict=True):
-            array = host_array(found[argument.lookup])
-            array[...] = contents.view(buffer.dtype.numpy).reshape(array.shape)
+            write_changes(host_array(found[argument.lookup]), run.originals[buffer], contents)
         return self._return_value(run, found, results | dict(zip(fetched, data, strict=False)))
 
     def record(self, run: Run, found: Any) -> dict[Buffer, Any]:
@@ -112,13 +113,17 @@ class Program:
         shadows: dict[Memory, Memory] = {}
         for argument, buffer in self._arguments:
             if argument.device == "cpu":
-                data = as_bytes(host_array(found[argument.lookup]))
+                unrepeated = [slice(None if stride else 1) for stride in run.evaluate(buffer.strides)]
+                data = as_bytes(host_array(found[argument.lookup])[(*unrepeated, ...)])
+                if buffer in self._written:
+                    data = run.originals[buffer] = data.copy()
                 keeps = argument.is_captured and buffer not in self._written
                 run.placed[buffer] = Placed(run.upload_once(buffer, data) if keeps else run.upload(data))
         for argument, buffer in self._arguments:
             if argument.device != "cpu":
                 memory, description = found[argument.lookup]._memory, found[argument.lookup]._host
                 offset = run.known[self._signature.params[argument.word]] - memory.address
+                memory.writes += buffer in self._written
                 is_whole = description.shape == memory.shape and description.flags.c_contiguous
                 if memory.dtype and (buffer in self._written or not is_whole):
                     memory = shadows.get(memory) or shadows.setdefault(memory, run.unpacked(memory))
@@ -146,12 +151,19 @@ class Program:
     def _fresh(self, output: Output, buffer: Buffer, shape: tuple[int, ...], contents: Any) -> Any:
         if isinstance(contents, Memory):
             assert output.wrapper and self._home
-            return resident(output.wrapper, contents, shape, buffer.dtype.numpy, self._home)
+            return resident(output.wrapper, contents, shape, output.value, self._home)
         array = contents.view(buffer.dtype.numpy).reshape(shape)
         if output.make is not Make.FRESH:
             return array[()] if output.make is Make.SCALAR else array.item()
         array = array.astype(output.value, copy=False)
         return output.wrapper._wrap(array, None, "cpu") if output.wrapper else array
+
+
+def _home(signature: Signature) -> str | None:
+    """The GPU that results stay on. They return to the host if the data came from ix.Arrays there."""
+    arrays = [a for a in signature.arguments if issubclass(signature.lookups[a.lookup].expected[0], Resident)]
+    deciding = [argument for argument in arrays if argument.is_data] or arrays
+    return next((argument.device for argument in deciding if argument.device != "cpu"), None)
 
 
 def _view(base: Any, output: Output, numbers: Sequence[int]) -> Any:
@@ -168,15 +180,21 @@ def _fills(kernel: Kernel) -> bool:
     return bool(whole) and plain
 
 
+def _uploaded_strides(buffer: Buffer) -> Exprs:
+    moves = [build.not_equal(stride, 0) if stride.op == "param" else build.TRUE for stride in buffer.strides]
+    dense = dense_strides(tuple(map(build.select, moves, buffer.shape, repeat(1))), buffer.dtype.itemsize)
+    return tuple(map(build.multiply, dense, [build.cast(condition, INDEX) for condition in moves]))
+
+
 def _with_dense_uploads(plan: Plan, words: set[int]) -> Plan:
-    """An array from the host arrives in C order, whatever its strides are there."""
+    """An array from the host arrives in C order, whatever its strides are there. What it repeats arrives once."""
     dense: dict[Buffer, Buffer] = {}
 
     def relocate(expr: Expr) -> Expr:
         old = expr.value
         if expr.op != "load" or not old.is_argument or old.number not in words:
             return expr
-        return dense.setdefault(old, replace(old, strides=dense_strides(old.shape, old.dtype.itemsize))).load(expr.args)
+        return dense.setdefault(old, replace(old, strides=_uploaded_strides(old))).load(expr.args)
 
     rewrite = build.rewriter(relocate)
     steps = [replace(s, kernel=s.kernel.rewritten(rewrite)) if isinstance(s, Launch) else s for s in plan.steps]

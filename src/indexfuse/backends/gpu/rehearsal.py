@@ -4,10 +4,10 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
-from threading import RLock
 from typing import Any
 
 from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
+from indexfuse.backends.gpu.exclusion import DeviceLock
 from indexfuse.backends.gpu.program import Program
 from indexfuse.backends.gpu.runner import Caches, Run
 from indexfuse.backends.gpu.shader import Shader
@@ -19,7 +19,7 @@ class Rehearsal:
     """A Device that only takes notes."""
 
     def __init__(self, limits: Limits, source_of: Callable[[Shader, Bindings, Limits], str]) -> None:
-        self.limits, self.lock, self._source_of = limits, RLock(), source_of
+        self.limits, self.lock, self._source_of = limits, DeviceLock(), source_of
         self.dispatches: list[tuple[str, int]] = []  # source and threads
         self._changes: list[tuple[int, int]] = []  # which memory, and the bytes that it takes or gives back
         self._uploads: set[int] = set()

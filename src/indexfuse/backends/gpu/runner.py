@@ -86,14 +86,17 @@ class Run:
         self.device, self.known = device, known
         self.placed: dict[Buffer, Placed] = {}
         self.layouts: dict[Buffer, str] = {}  # for buffers that are to be textures if they fit
+        self.originals: dict[Buffer, Bytes] = {}  # of the host's arrays that are written
         self.constant: set[Buffer] = set()  # tables that nothing writes
-        self.status = self.upload(_CLEAN) if can_fail else None
         self._caches, self._reporter, self._dispatches, self._committed = caches, reporter, 0, False
+        self.status = self.upload(_CLEAN) if can_fail else None
 
     def evaluate(self, exprs: Exprs) -> tuple[Any, ...]:
         return self._caches.evaluator(exprs)(self.known)
 
     def upload(self, data: Bytes) -> Memory:
+        if self._dispatches:
+            self.device.submit()  # a write overtakes what is recorded, which may still use the pool's memory
         memory = self.device.allocate(data.size)
         self.device.write(memory, data)
         return memory
@@ -135,10 +138,7 @@ class Run:
 
     def _fill(self, buffer: Buffer, values: tuple[Any, ...]) -> None:
         data = np.array(values, buffer.dtype.numpy).view(np.uint8)
-        if buffer in self.constant:
-            self.placed[buffer] = Placed(self.upload_once(buffer, data))
-        else:
-            self.device.write(self.placed[buffer].memory, data)
+        self.placed[buffer] = Placed(self.upload_once(buffer, data) if buffer in self.constant else self.upload(data))
 
     def upload_once(self, buffer: Buffer, data: Bytes) -> Memory:
         """Reuses the last upload for this buffer if the bytes are the same."""

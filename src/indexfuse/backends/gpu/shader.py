@@ -117,6 +117,12 @@ def longest_loop(exprs: Exprs) -> int:
     return 1 << max((MAX_ITERATIONS // (_iterations_inside(exprs) + 2) // LANES).bit_length() - 1, 1)
 
 
+def long_divisions(shader: Shader) -> int:
+    """Of 64-bit integers. The time that drivers take to compile them grows far faster than their number."""
+    divisions = find(shader.exprs(), "truncated_divide", "fmod")
+    return len({e.args for e in divisions if e.dtype.is_integer and e.dtype.bits == 64 and e.variables})
+
+
 def iterations(shader: Shader) -> int:
     """At most how many one thread makes."""
     return _in_loop(shader.serial, shader.exprs()) if shader.serial else _iterations_inside(shader.exprs())

@@ -20,7 +20,15 @@ def as_bytes(array: Any) -> Bytes:
     return plain
 
 
+def write_changes(array: Any, before: Bytes, after: Bytes) -> None:
+    """Only the elements that changed are written: the others may belong to another thread or process."""
+    bits = f"u{array.itemsize}"
+    changed = (before.view(bits) != after.view(bits)).reshape(array.shape)
+    np.copyto(array, after.view(array.dtype.newbyteorder("=")).reshape(array.shape), where=changed)
+
+
 def resident(cls: type[Resident], memory: Memory, shape: Sequence[int], dtype: Any, device: str) -> Any:
+    """The memory has the machine's byte order, whatever `dtype` says."""
     description = np.empty(shape, dtype)
     memory.address = description.ctypes.data
     return cls._wrap(description, memory, device)
@@ -40,6 +48,7 @@ def upload(device: Device, array: Any) -> Memory:
         data = as_bytes(array)
         memory = device.allocate(data.size)
         device.write(memory, data)
+        device.submit()
         return memory
 
 
@@ -69,4 +78,4 @@ def download(device: Device, memory: Memory, like: Any) -> Any:
     with _run(device) as run:
         source = run.unpacked(memory) if memory.dtype else memory
         [data] = device.submit([(source, offset - skipped, like.nbytes + skipped)])
-    return data[skipped:].view(like.dtype).reshape(like.shape)
+    return data[skipped:].view(like.dtype.newbyteorder("=")).reshape(like.shape).astype(like.dtype, copy=False)

@@ -1,11 +1,10 @@
 """A Vulkan device, through wgpu."""
 
+import ctypes
 import os
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -13,20 +12,33 @@ import numpy as np
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
-from indexfuse.backends.gpu.shader import Shader
+from indexfuse.backends.gpu.exclusion import DeviceLock, once
+from indexfuse.backends.gpu.shader import Shader, long_divisions
+from indexfuse.backends.vulkan.operations import needs_float64
 from indexfuse.backends.vulkan.wgsl import WORKGROUP, Source, print_shader, texture_format
+from indexfuse.ir.expr import walk
 
-_FLOAT64_FEATURES = ["shader-f64", "shader-int64"]
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _MAX_PAGE = 1 << 30
 _POOL_BYTES = 512 << 20
 _UNIFORM_BYTES, _UNIFORM_ALIGNMENT = 1 << 16, 256
 _KEPT_BIND_GROUPS = 256
+_NATIVE_DIVISIONS, _EMULATED_DIVISIONS = 96, 12  # in one shader; lavapipe then takes seconds to compile it
 
 OPENED: "WeakSet[VulkanDevice]" = WeakSet()
 
 
-@cache
+def _abandon(adapters: list[Any]) -> None:
+    """A forked child lacks the driver's threads. It must release nothing, and skip the driver's exit handlers."""
+    handles = adapters, [(device, list(device._pipelines.values())) for device in OPENED]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handles))
+    OPENED.clear()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)  # it runs once Python has shut down, before all that were registered earlier
+
+
+@once
 def adapter() -> Any:
     """The best one. wgpu also lists OpenGL adapters, which are not used."""
     try:
@@ -39,10 +51,11 @@ def adapter() -> Any:
             "No Vulkan driver was found. Install your GPU's driver or, to run in software, "
             "Mesa's lavapipe (on Debian: apt-get install mesa-vulkan-drivers)."
         )
+    os.register_at_fork(after_in_child=lambda: _abandon(adapters))
     return min(adapters, key=lambda found: _PREFERENCE.index(found.info["adapter_type"]))
 
 
-@cache
+@once
 def default_device() -> "VulkanDevice":
     offered = adapter().limits
     page = min(offered["max-storage-buffer-binding-size"], offered["max-buffer-size"], _MAX_PAGE)
@@ -51,7 +64,8 @@ def default_device() -> "VulkanDevice":
         buffers=min(offered["max-storage-buffers-per-shader-stage"], 64),
         textures=min(offered["max-sampled-textures-per-shader-stage"], 64),
         texture_side=offered["max-texture-dimension-3d"],
-        float64=set(_FLOAT64_FEATURES) <= set(adapter().features),
+        int64="shader-int64" in adapter().features,
+        float64={"shader-f64", "shader-int64"} <= set(adapter().features),
     )
     return VulkanDevice(limits)
 
@@ -92,7 +106,7 @@ class VulkanDevice:
         """The device is held to `limits`, whatever its adapter offers."""
         import wgpu
 
-        self.limits, self.lock, self._wgpu, self._process = limits, threading.RLock(), wgpu, os.getpid()
+        self.limits, self.lock, self._wgpu = limits, DeviceLock(), wgpu
         required = {
             "max-storage-buffer-binding-size": limits.page_bytes,
             "max-buffer-size": max(limits.page_bytes, 256 << 20),
@@ -101,7 +115,7 @@ class VulkanDevice:
             "max-texture-dimension-3d": limits.texture_side,
             "max-compute-workgroups-per-dimension": limits.workgroups,
         }
-        features = _FLOAT64_FEATURES if limits.float64 else []
+        features = ["shader-int64"] * limits.int64 + ["shader-f64"] * limits.float64
         self.handle = adapter().request_device_sync(required_features=features, required_limits=required)
         self._pipelines: WeakValueDictionary[Source, _Pipeline] = WeakValueDictionary()
         self._bind_groups: OrderedDict[Hashable, Any] = OrderedDict()
@@ -115,21 +129,24 @@ class VulkanDevice:
         OPENED.add(self)
 
     def _take(self, key: Hashable, nbytes: int, create: Callable[[], tuple[Any, Any]]) -> _Part:
-        if os.getpid() != self._process:
-            raise DeviceError("A GPU cannot be used after fork. Start processes with the 'spawn' method.")
         while self._returned:
             self._idle.append(self._returned.popleft())
-        for part in reversed(self._idle):
-            if part.key == key:
-                self._idle.remove(part)
-                return part
+        if found := next((part for part in reversed(self._idle) if part.key == key), None):
+            self._idle.remove(found)
+            return found
         while self._idle and (len(self._idle) > 256 or sum(part.nbytes for part in self._idle) > _POOL_BYTES):
             self._parts.remove(self._idle.pop(0))
             self._bind_groups.clear()  # they keep their resources alive
         try:
             self._parts.add(part := _Part(key, nbytes, *create()))
         except self._wgpu.GPUError as error:
-            raise MemoryError(f"Unable to allocate {nbytes:,} bytes on the Vulkan device") from error
+            if not self._idle:
+                raise MemoryError(f"Unable to allocate {nbytes:,} bytes on the Vulkan device") from error
+            self._parts.difference_update(self._idle)
+            self._idle.clear()
+            self._bind_groups.clear()
+            self.handle.queue.on_submitted_work_done_sync()  # memory is freed only when no work uses it
+            return self._take(key, nbytes, create)
         return part
 
     def _buffer(self, nbytes: int, usage: str) -> _Part:
@@ -181,9 +198,11 @@ class VulkanDevice:
         self._commands().copy_buffer_to_buffer(source.parts[0].handle, 0, target.parts[0].handle, offset, length)
 
     def compile(self, shader: Shader, bindings: Bindings) -> _Pipeline:
-        source = print_shader(shader, bindings, self.limits)
-        if source.needs_float64 and not self.limits.float64:
+        if not self.limits.float64 and any(map(needs_float64, walk(shader.exprs()))):
             raise DeviceError("This Vulkan device has no float64 arithmetic. Convert the operands to float32.")
+        if long_divisions(shader) > (most := _NATIVE_DIVISIONS if self.limits.int64 else _EMULATED_DIVISIONS):
+            raise DeviceError(f"One kernel has more than {most} 64-bit divisions. Use int32, or split the function.")
+        source = print_shader(shader, bindings, self.limits)
         pipeline = self._pipelines.get(source)
         if pipeline is None:
             kinds = [{"buffer": {"type": "uniform", "has_dynamic_offset": True}}, *map(_binding_kind, source.resources)]
@@ -236,8 +255,7 @@ class VulkanDevice:
             self.handle.queue.write_buffer(buffer, 0, data)
         commands = [self._commands().finish()] if self._encoder else []
         self._encoder, self._uniforms = None, []
-        if commands:
-            self.handle.queue.submit(commands)
+        self.handle.queue.submit(commands)  # even with none: writes hold their staging memory until then
         for batch, stage in zip(batches, stages, strict=True):
             stage.handle.map_sync("READ_NOSYNC")
             mapped = np.frombuffer(stage.handle.read_mapped(copy=False), np.uint8)

@@ -8,6 +8,7 @@ import struct
 import numpy as np
 
 from indexfuse.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from indexfuse.ir.expr import Expr
 from indexfuse.ir.operations import OPERATIONS
 
 _BITWISE = {op: f"{{0}} {OPERATIONS[op].symbol} {{1}}" for op in ("bitwise_and", "bitwise_or", "bitwise_xor")}
@@ -89,6 +90,16 @@ TEMPLATES = {
         **{op: f"with_sign_f64(exact_f64({op}(real({{0}}))), {{0}})" for op in ("floor", "ceil", "trunc")},
     },
 }
+
+
+_FLOAT64_ARITHMETIC = {"add", "subtract", "multiply", "divide", "multiply_add", "fmod", *_ROUNDING}
+
+
+def needs_float64(expr: Expr) -> bool:
+    """Moving, comparing and truncating a float64 are done on its bits, by any device."""
+    if expr.op == "cast":
+        return expr.dtype is FLOAT64 or (expr.args[0].dtype is FLOAT64 and expr.dtype.kind == "f")
+    return expr.dtype is FLOAT64 and expr.op in _FLOAT64_ARITHMETIC
 
 
 def type_name(dtype: DType) -> str:

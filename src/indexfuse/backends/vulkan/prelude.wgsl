@@ -128,9 +128,16 @@ fn rank_f64(a: vec2<u32>) -> vec2<u32> { return negate_if(absolute_f64(a), is_si
 fn less_f64(a: vec2<u32>, b: vec2<u32>) -> bool { return ordered_f64(a, b) & less_i64(rank_f64(a), rank_f64(b)); }
 fn equal_f64(a: vec2<u32>, b: vec2<u32>) -> bool { return ordered_f64(a, b) & all(rank_f64(a) == rank_f64(b)); }
 
-// From here on the device needs float64 and 64-bit integers.
+// From here on the device needs 64-bit integers.
 fn join(a: vec2<u32>) -> u64 { return u64(a.x) | (u64(a.y) << 32u); }
 fn split(a: u64) -> vec2<u32> { return vec2(u32(a), u32(a >> 32u)); }
+
+fn native_divide_u64(a: vec2<u32>, b: vec2<u32>) -> vec4<u32> {
+  let quotient = join(a) / join(b);
+  return vec4(split(quotient), split(join(a) - quotient * join(b)));
+}
+
+// And from here on float64.
 fn real(a: vec2<u32>) -> f64 { return bitcast<f64>(join(a)); }
 fn exact_f64(a: f64) -> vec2<u32> { return split(bitcast<u64>(a)) ^ vec2(opaque(0u)); }
 fn f64_from_u64(a: vec2<u32>) -> vec2<u32> { return exact_f64(f64(a.y) * 4294967296.0lf + f64(a.x)); }

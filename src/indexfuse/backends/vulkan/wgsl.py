@@ -26,10 +26,6 @@ class Source:
     text: str
     resources: tuple[str, ...]  # for each binding after the uniforms: "read", "read_write", "sampled", or a format
 
-    @property
-    def needs_float64(self) -> bool:
-        return "fn join(" in self.text or "fn split(" in self.text
-
 
 def texture_format(itemsize: int) -> str:
     """Texels hold the elements' bits, so that moving them is exact on every driver."""
@@ -54,7 +50,7 @@ def print_shader(shader: Shader, bindings: Bindings, limits: Limits) -> Source:
         ),
         "}",
     ]
-    return Source("\n".join([*declarations, *_helpers("\n".join(main)), *main, ""]), resources)
+    return Source("\n".join([*declarations, *_helpers("\n".join(main), limits), *main, ""]), resources)
 
 
 @cache
@@ -63,13 +59,16 @@ def _prelude() -> dict[str, str]:
     return {found[1]: found[0].rstrip() for found in re.finditer(r"^(?:fn|struct) (\w+).*\n(?:[ }].*\n)*", text, re.M)}
 
 
-def _helpers(text: str) -> list[str]:
+def _helpers(text: str, limits: Limits) -> list[str]:
+    prelude = _prelude()
+    if limits.int64:
+        prelude = prelude | {"divide_u64": prelude["native_divide_u64"].replace("native_", "")}
     used: dict[str, str] = {}
     pending = [text]
     while pending:
         for name in re.findall(r"(\w+)\(", pending.pop()):
-            if name in _prelude() and name not in used:
-                used[name] = _prelude()[name]
+            if name in prelude and name not in used:
+                used[name] = prelude[name]
                 pending.append(used[name])
     return list(used.values())
 

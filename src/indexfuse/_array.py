@@ -184,7 +184,7 @@ def asarray(x: Any, device: str = "cpu", layout: str | None = None) -> Array:
     Array([4, 8], shape=(2,), dtype=int64, device='cpu', layout='buffer')
     """
     check_name(device)
-    if layout not in (None, *(LAYOUTS if device != "cpu" else ["buffer"])):
+    if layout not in (None, *(LAYOUTS if device == "vulkan" else ["buffer"])):
         raise ValueError(f"layout must be 'buffer' or, on Vulkan, one of {LAYOUTS[1:]}, not {layout!r}")
     if isinstance(x, Array) and x.device == device:
         if layout in (None, x.layout):

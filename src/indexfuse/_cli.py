@@ -6,6 +6,7 @@ from importlib.metadata import version
 import indexfuse
 from indexfuse._demo import demo
 from indexfuse.backends.cpu import cache, target
+from indexfuse.backends.cuda import device as cuda
 from indexfuse.backends.vulkan import device as vulkan
 
 
@@ -22,6 +23,11 @@ def info() -> None:
         print(f"vulkan: {found['device']} ({kind}), {'with' if limits.float64 else 'no'} float64 arithmetic")
     except indexfuse.DeviceError as error:
         print(f"vulkan: not available. {error}")
+    try:
+        for device in map(cuda.device_at, range(cuda.device_count())):
+            print(f"cuda: {device.name}, compute capability {device.architecture / 10}")
+    except indexfuse.DeviceError as error:
+        print(f"cuda: not available. {error}")
 
 
 def clear_cache() -> None:

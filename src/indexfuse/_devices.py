@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.cpu import _native
+from indexfuse.backends.cuda import device as cuda
+from indexfuse.backends.cuda.source import LIMITS, print_kernel
 from indexfuse.backends.gpu.device import Device, Limits
 from indexfuse.backends.gpu.rehearsal import Rehearsal
 from indexfuse.backends.vulkan import device as vulkan
@@ -18,6 +20,8 @@ def devices() -> list[str]:
     with suppress(DeviceError):
         vulkan.adapter()
         found.append("vulkan")
+    with suppress(DeviceError):
+        found += ["cuda"] * bool(cuda.device_count())
     return found
 
 
@@ -27,14 +31,14 @@ def check_name(device: str) -> None:
 
 
 def gpu(device: str) -> Device:
-    if device == "cuda":
-        raise DeviceError("This version of indexfuse has no CUDA back end. Use device='vulkan'.")
-    return vulkan.default_device()
+    return cuda.device_at(0) if device == "cuda" else vulkan.default_device()
 
 
 def rehearsal_for(device: str, signature: Signature) -> Rehearsal:
     """With no array on the device, it assumes the limits that every device meets."""
-    is_needed = device != "vulkan" or any(argument.device != "cpu" for argument in signature.arguments)
+    if device == "cuda":
+        return Rehearsal(LIMITS, lambda shader, bindings, _: print_kernel(shader, bindings))
+    is_needed = any(argument.device != "cpu" for argument in signature.arguments)
     return Rehearsal(gpu(device).limits if is_needed else Limits(), lambda *args: print_shader(*args).text)
 
 

@@ -1,17 +1,18 @@
 """Turns what a failed check reports into an exception: at once, or at `ix.synchronize()`."""
 
 from dataclasses import dataclass
+from threading import Lock
 
 from indexfuse.backends.cpu import _native
-from indexfuse.backends.gpu.device import STATUS, Device, Memory
+from indexfuse.backends.gpu.device import CLEAN, OPENED, STATUS, Device
 from indexfuse.backends.gpu.runner import CheckFailedError, raise_if_failed
-from indexfuse.backends.vulkan import device as vulkan
 from indexfuse.ir.expr import Site
 from indexfuse.ir.graph import Graph
 from indexfuse.ir.signature import Signature
 from indexfuse.trace.location import with_line
 
-_MAX_UNREAD = 256  # statuses; then they are read, and only the first error is kept
+_deferred_sites: list[Site] = []  # of all variants, for good: a captured call may fail long after its function is gone
+_numbering = Lock()
 
 
 @dataclass
@@ -25,48 +26,35 @@ class Checks:
     in_order: _native.Variant | None = None  # compiled at the first failure
 
     def error(self, site_number: int, first: int, second: int) -> Exception:
-        site = self.sites[site_number]
-        return site.error(with_line(site.message.format(first % 2**64 if site.unsigned else first, second), site.line))
+        return _error(self.sites[site_number], first, second)
+
+    def number_for_deferring(self) -> int:
+        """Gives its sites numbers that no other variant has, and tells the first."""
+        with _numbering:
+            _deferred_sites.extend(self.sites)
+            return len(_deferred_sites) - len(self.sites)
 
 
-class _Deferred:
-    def __init__(self) -> None:
-        self._unread: list[tuple[Memory, Checks]] = []
-        self._device: Device | None = None
-        self._error: Exception | None = None
-
-    def add(self, device: Device, checks: Checks, status: Memory) -> None:
-        """The caller holds the device's lock."""
-        self._device = device
-        self._unread.append((status, checks))
-        if len(self._unread) >= _MAX_UNREAD:
-            self._read(device)
-
-    def _read(self, device: Device) -> None:
-        unread, self._unread = self._unread, []
-        statuses = device.submit([(status, 0, STATUS.itemsize) for status, _ in unread])
-        for status, (_, checks) in zip(statuses, unread, strict=True):
-            try:
-                raise_if_failed(status)
-            except CheckFailedError as failed:
-                self._error = self._error or checks.error(*failed.failure)
-
-    def take_error(self) -> Exception | None:
-        if self._device is None:
-            return None
-        with self._device.lock:
-            self._read(self._device)
-            error, self._error = self._error, None
-            return error
+def _error(site: Site, first: int, second: int) -> Exception:
+    return site.error(with_line(site.message.format(first % 2**64 if site.unsigned else first, second), site.line))
 
 
-deferred = _Deferred()
+def _take_error(device: Device) -> Exception | None:
+    with device.lock:
+        device.wait()
+        [status] = device.submit([(device.deferred, 0, STATUS.itemsize)])
+        try:
+            raise_if_failed(status)
+        except CheckFailedError as failed:
+            device.write(device.deferred, CLEAN)
+            device.submit()
+            device.wait()
+            number, first, second = failed.failure
+            return _error(_deferred_sites[number], first, second)
+    return None
 
 
 def synchronize() -> None:
     """Waits for the work that GPUs were given, and raises the first error that `errors="defer"` put off."""
-    for device in vulkan.OPENED:
-        with device.lock:
-            device.submit([(device.allocate(4), 0, 4)])
-    if error := deferred.take_error():
+    for error in filter(None, [_take_error(device) for device in list(OPENED) if device.lock.is_ours]):
         raise error

@@ -1,14 +1,13 @@
 """The stages from a traced call to something that the dispatcher can run, in order."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from indexfuse._devices import gpu
+from indexfuse._failures import Checks
 from indexfuse.backends.cpu import _native
 from indexfuse.backends.cpu.program import build_variant
-from indexfuse.backends.gpu.device import Memory
 from indexfuse.backends.gpu.program import Options, Program
 from indexfuse.ir.graph import Graph
 from indexfuse.ir.plan import Plan, verify
@@ -36,10 +35,10 @@ def _variant(planned: Plan, signature: Signature, device: str, options: Options,
     )
 
 
-def compile_call(
-    graph: Graph, signature: Signature, device: str, defer: Callable[[Memory], None] | None, owner: Any
-) -> _native.Variant:
-    return _variant(schedule(graph, device), signature, device, Options(defer), owner)
+def compile_call(checks: Checks, errors: str, deterministic: bool) -> _native.Variant:
+    defers = errors == "defer" and checks.device != "cpu"
+    options = Options(checks.number_for_deferring() if defers else None, deterministic)
+    return _variant(schedule(checks.graph, checks.device), checks.signature, checks.device, options, checks)
 
 
 def compile_checks(graph: Graph, signature: Signature, device: str) -> _native.Variant:

@@ -1,35 +1,53 @@
 """The last pass over a Shader: coordinates become offsets or texels, and the grid becomes one thread number.
 
-A thread takes four neighbouring points. Where they lie in one texel, their four fetches simplify to the same Expr,
-so moving whole texels needs no rule of its own. Three more operations come from here:
+A thread takes several neighbouring points. Where they lie in one texel or vector, their fetches simplify to the same
+Expr, so moving whole texels needs no rule of its own. Four more operations come from here:
 
     texel    the texel at `args` of the texture of the Buffer `value`
-    lane     lane `args[1]` of the texel `args[0]`
-    lanes    a texel made of its four `args`
+    vector   `args[1]` elements of the Buffer `value`, from the offset `args[0]`, which is a multiple of that many
+    lane     lane `args[1]` of the texel or vector `args[0]`
+    lanes    a texel or vector made of its `args`
 """
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from indexfuse.backends.elementary import lower_elementary
 from indexfuse.backends.gpu import textures
+from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.gpu.narrowing import is_uniform
 from indexfuse.backends.gpu.shader import LANES, Shader, Store, at_position, long_divisions
 from indexfuse.backends.halves import lower_half_cast
 from indexfuse.backends.merging import merged
 from indexfuse.ir import build
-from indexfuse.ir.build import TRUE, ZERO, loop
+from indexfuse.ir.build import ONE, TRUE, ZERO, loop
 from indexfuse.ir.dtypes import INDEX, INT64, DType
 from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer
-from indexfuse.ir.polynomial import add_all, bounds, from_terms, terms
+from indexfuse.ir.polynomial import add_all, bounds, from_terms, multiply_all, split_by, terms
 
-TEXEL = DType("texel", "u", 128)
+TEXEL = DType("texel", "u", 128)  # or a vector
+
+_MAX_UNROLLED = 1500  # operations of all lanes together
+
+
+class Form(NamedTuple):
+    """How a shader is compiled for the numbers of one call, on a device with pointers."""
+
+    lanes: int = 1  # of a vector; it divides all that `vector_conditions` gives
+    wide: bool = False  # with 64-bit coordinates
+    empties: bool = False  # an array may have no elements: every access to it then goes to the start of its memory
 
 
 def base_of(buffer: Buffer) -> Expr:
     """Where the array starts in its binding, in elements."""
     return intern("given", INDEX, value=buffer)
+
+
+def steps_of(buffer: Buffer) -> Exprs:
+    """Its strides, in elements."""
+    return tuple(_in_elements(stride, buffer.dtype.itemsize) for stride in buffer.strides)
 
 
 def _in_elements(stride: Expr, itemsize: int) -> Expr:
@@ -38,32 +56,40 @@ def _in_elements(stride: Expr, itemsize: int) -> Expr:
     return build.cast(build.apply("right_shift", build.cast(stride, INT64), itemsize.bit_length() - 1), INDEX)
 
 
-def addressed(shader: Shader, layouts: dict[Buffer, str]) -> Shader:
+def addressed(shader: Shader, layouts: dict[Buffer, str], limits: Limits, form: Form) -> Shader:
     """`layouts` names the buffers that are textures. The result's grid is one loop."""
-
-    def address(expr: Expr) -> Expr:
-        if expr.op != "load":
-            if is_uniform(expr):
-                return expr
-            return lower_elementary(lower_half_cast(expr, has_float16=False), has_fallback=False)
-        buffer = expr.value
-        if buffer in layouts:
-            position, lane = textures.locate(expr.args, buffer.shape, layouts[buffer])
-            return intern("lane", expr.dtype, (intern("texel", TEXEL, position, buffer), lane))
-        steps = [_in_elements(stride, expr.dtype.itemsize) for stride in buffer.strides]
-        return intern("load", expr.dtype, (add_all([base_of(buffer), *map(build.multiply, expr.args, steps)]),), buffer)
-
     texture = next((target for target in shader.targets() if target.value in layouts), None)
-    shader = shader.rewritten(build.rewriter(address))
+    shader = _with_offsets(shader, layouts, limits, form.empties)
     if texture:
         packed = textures.PACKED_AXIS[layouts[texture.value]]
         shader = _by_texels(shader, texture.args[packed] if len(texture.args) >= -packed else ZERO)
     else:
         shader = _merge_grid(shader)
-        if axis := _lane_axis(shader):
+        if form.lanes > 1:
+            shader = _by_vectors(shader, form.lanes)
+        elif not limits.pointers and (axis := _lane_axis(shader)):  # its last lanes may read past an array's end
             shader = _with_lanes(shader, axis)
     thread = loop("thread", build.volume(shader.grid))
     return replace(shader.rewritten(at_position(shader.grid, thread)), grid=(thread,))
+
+
+def _with_offsets(shader: Shader, layouts: dict[Buffer, str], limits: Limits, empties: bool) -> Shader:
+    def address(expr: Expr) -> Expr:
+        if expr.op != "load":
+            if is_uniform(expr):
+                return expr
+            expr = lower_half_cast(expr, has_float16=limits.math_library)
+            return expr if limits.math_library else lower_elementary(expr, has_fallback=False)
+        buffer = expr.value
+        if buffer in layouts:
+            position, lane = textures.locate(expr.args, buffer.shape, layouts[buffer])
+            return intern("lane", expr.dtype, (intern("texel", TEXEL, position, buffer), lane))
+        offset = add_all([base_of(buffer), *map(build.multiply, expr.args, steps_of(buffer))])
+        if empties:
+            offset = build.select(build.less(0, multiply_all(buffer.shape)), offset, 0)
+        return intern("load", expr.dtype, (offset,), buffer)
+
+    return shader.rewritten(build.rewriter(address))
 
 
 def _merge_grid(shader: Shader) -> Shader:
@@ -74,28 +100,36 @@ def _merge_grid(shader: Shader) -> Shader:
     return shader
 
 
-def _lane_axis(shader: Shader) -> Expr | None:
-    """The loop along which four points share the most reads. They must share every condition and loop too."""
+def _shareable(shader: Shader) -> list[Expr]:
+    """The loops along which one thread can take several points, innermost first: they share conditions and loops."""
+    if shader.serial or long_divisions(shader):
+        return []
     folds = find(shader.exprs(), "fold")
     fixed = shader.where.variables.union(*[fold.args[3].variables | fold.args[1].variables for fold in folds])
+    return [loop for loop in reversed(shader.grid) if loop not in fixed]
+
+
+def _lane_axis(shader: Shader) -> Expr | None:
+    """The loop along which four points share the most reads."""
     reads = find(shader.operands(), "load", "texel")
 
     def shared_bytes(loop: Expr) -> int:
         in_one_texel = [read for read in reads if read.op == "texel" and build.quot(loop, LANES) in walk(read.args)]
         return sum(read.dtype.itemsize for read in reads if loop not in read.variables or read in in_one_texel)
 
-    free = [loop for loop in reversed(shader.grid) if loop not in fixed and bounds(extent(loop))[1] >= LANES]
-    return max(free, key=shared_bytes) if free and not shader.serial and not long_divisions(shader) else None
+    return max(
+        [loop for loop in _shareable(shader) if bounds(extent(loop))[1] >= LANES], key=shared_bytes, default=None
+    )
 
 
-def _with_lanes(shader: Shader, packed: Expr) -> Shader:
-    """One copy of the stores for each of four points along `packed`. A point past its end checks and stores nothing."""
+def _with_lanes(shader: Shader, packed: Expr, lanes: int = LANES, divides: bool = False) -> Shader:
+    """One copy of the stores for each lane along `packed`. A point past its end checks and stores nothing."""
     size = extent(packed)
-    group = build.variable("group", build.ceil_quot(size, LANES))
+    group = build.variable("group", build.ceil_quot(size, lanes))
     stores = []
-    for lane in range(LANES):
-        point = build.add(build.multiply(group, LANES), lane)
-        is_whole = size.op == "const" and size.value % LANES == 0
+    for lane in range(lanes):
+        point = build.add(build.multiply(group, lanes), lane)
+        is_whole = divides or (size.op == "const" and size.value % lanes == 0)
         active = TRUE if not lane or is_whole else build.less(point, size)
 
         copy = shader.rewritten(build.rewriter(partial(_for_lane, packed, lane, active)))
@@ -123,3 +157,47 @@ def _by_texels(shader: Shader, packed: Expr) -> Shader:
     zero = build.const(0, first.value.dtype)
     values = [build.select(store.where, store.value, zero) for store in shader.stores] + [zero] * (LANES - 1)
     return replace(shader, stores=(Store(first.target.args[0], intern("lanes", TEXEL, tuple(values[:LANES]))),))
+
+
+def _start_of_row(load: Expr, along: Expr) -> Expr | None:
+    """The rest of its offset, if it moves one element at a time along the loop."""
+    step, start = split_by(load.args[0], along)
+    return start if step is ONE and along not in start.variables else None
+
+
+def vector_conditions(shader: Shader, limits: Limits) -> tuple[int, Exprs]:
+    """The most lanes that a vector along the innermost loop can have, and the numbers that its lanes must divide."""
+    shader = _merge_grid(_with_offsets(shader, {}, limits, empties=False))
+    [store, *others], packed = shader.stores, shader.grid[-1] if shader.grid else None
+    if others or store.atomic or not packed or packed not in _shareable(shader) or packed in store.where.variables:
+        return 1, ()
+    starts = {load: start for load in find(shader.exprs(), "load") if (start := _start_of_row(load, packed))}
+    if not starts or (store.target and store.target not in starts):
+        return 1, ()
+    factors = [
+        multiply_all([build.const(factor), *filter(is_uniform, atoms)])
+        for start in starts.values()
+        for atoms, factor in terms(start).items()
+    ]
+    affordable = max(_MAX_UNROLLED // len(list(walk(shader.exprs()))), 1)
+    lanes = min(limits.vector_bytes // max(load.dtype.itemsize for load in starts), 1 << affordable.bit_length() - 1)
+    return lanes, tuple(dict.fromkeys([extent(packed), *factors]))
+
+
+def _by_vectors(shader: Shader, lanes: int) -> Shader:
+    packed = shader.grid[-1]
+    first = build.multiply(build.quot(packed, lanes), lanes)
+
+    def widen(expr: Expr) -> Expr:
+        start = _start_of_row(expr, packed) if expr.op == "load" else None
+        if start is None:
+            return expr
+        vector = intern("vector", TEXEL, (build.add(start, first), build.const(lanes)), expr.value)
+        return intern("lane", expr.dtype, (vector, build.rem(packed, lanes)))
+
+    shader = _with_lanes(shader.rewritten(build.rewriter(widen)), packed, lanes, divides=True)
+    store = shader.stores[0]
+    if not store.target:
+        return shader
+    values = intern("lanes", TEXEL, tuple(each.value for each in shader.stores))
+    return replace(shader, stores=(Store(store.target.args[0], values, store.where),))

@@ -1,8 +1,9 @@
 """What the plan runner needs from a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from indexfuse.ir.kernel import Buffer
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-# Every shader's uniforms start with these words: zero, the thread count, the dispatch's number in its call,
-# and the one thread that may report a failure, or NONE.
+# Every shader's uniforms start with these words: the high and the low half of the thread count, the dispatch's number
+# in its call, and the one thread that may report a failure, or NONE. WGSL relies on the first being zero.
 HEADER_WORDS = 4
 NONE = 2**32 - 1
 # The status of a call: the first dispatch that failed, or NONE; its lowest failing thread; and from one such thread,
 # the site and two 64-bit numbers.
 STATUS = np.dtype([("dispatch", "u4"), ("thread", "u4"), ("site", "u4"), ("first", "i8"), ("second", "i8")])
+CLEAN = np.array([(NONE, NONE, 0, 0, 0)], STATUS).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Limits:
     workgroups: int = 65535  # along one dimension
     int64: bool = False  # without it, 64-bit division is a loop
     float64: bool = False  # needs int64 too
+    narrow: int = 2**31 - 2**16  # the most that 32-bit coordinates count, with room to fill up the last workgroup
+    elements: int = narrow  # of one array or operation; those beyond `narrow` take 64-bit coordinates
+    iterations: int | None = 65_000  # of one thread; lavapipe silently stops at 65,535, and a report takes a few
+    pointers: bool = False  # memory is reached by address, so nothing catches an access out of bounds
+    vector_bytes: int = 0  # of the widest aligned access
+    warp: int = 1  # threads that can exchange values
+    wide_atomics: bool = False  # on 64-bit integers, and the addition of floats
+    math_library: bool = False  # has the elementary functions, and converts float16
 
 
 @dataclass(eq=False)
@@ -62,15 +72,21 @@ class Bindings:
     slot_of: dict[Buffer, int]
     uniforms: dict[Expr, int]  # the word at which each starts
     uniform_words: int
-    reports: bool  # it has checks, or runs only if no earlier one has failed; the status is bound last
-    after_commit: bool
+    reports: bool  # it has checks, or is guarded; the status is bound last
+    guarded: bool  # it runs only if no earlier one has failed
 
 
 class Device(Protocol):
-    """Work is recorded, and starts at `submit`. A `write` takes effect before all that is recorded."""
+    """Work is recorded, and starts at `submit`. A `write` may take effect before all that is recorded."""
 
     limits: Limits
     lock: DeviceLock
+    deferred: Memory  # the status of the first call that failed and did not wait
+
+    @property
+    def queue(self) -> Hashable:
+        """What was uploaded for one call serves a later one only if this is the same, and not None."""
+        ...
 
     def allocate(self, nbytes: int) -> Memory: ...
     def allocate_texture(self, extent: tuple[int, int, int], itemsize: int) -> Memory: ...
@@ -83,3 +99,8 @@ class Device(Protocol):
         ...
 
     def discard(self) -> None: ...
+    def wait(self) -> None:
+        """Until all that was submitted is done."""
+
+
+OPENED: WeakSet[Device] = WeakSet()

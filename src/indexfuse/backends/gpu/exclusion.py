@@ -24,6 +24,10 @@ class DeviceLock:
     def __init__(self) -> None:
         self._lock, self._process = RLock(), os.getpid()
 
+    @property
+    def is_ours(self) -> bool:
+        return os.getpid() == self._process
+
     def __enter__(self) -> None:
         _refuse_if_forked(self._process)  # first, as a thread that the child does not have may hold the lock
         self._lock.acquire()

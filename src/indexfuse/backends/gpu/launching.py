@@ -1,39 +1,45 @@
 """Dispatches one Shader on whatever memory its buffers have in this call."""
 
+import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from indexfuse._errors import DeviceError
-from indexfuse.backends.gpu.addressing import addressed
+from indexfuse.backends.gpu.addressing import Form, addressed, base_of, steps_of, vector_conditions
 from indexfuse.backends.gpu.device import HEADER_WORDS, Bindings, Device, Limits, Memory, Slot
 from indexfuse.backends.gpu.narrowing import limits, narrowed
-from indexfuse.backends.gpu.shader import MAX_ITERATIONS, Shader, iterations
+from indexfuse.backends.gpu.shader import Shader, iterations
 from indexfuse.backends.host import Known, evaluator
-from indexfuse.ir.dtypes import DType
-from indexfuse.ir.expr import extent, find
+from indexfuse.ir import build
+from indexfuse.ir.dtypes import INT32, INT64, DType
+from indexfuse.ir.expr import Expr, extent, find
 from indexfuse.ir.kernel import Buffer
-
-MAX_ELEMENTS = 2**31 - 2**16  # leaves room for the threads that fill up the last workgroup
+from indexfuse.ir.polynomial import add_all, multiply_all
 
 
 @dataclass(frozen=True)
 class Compiled:
     pipeline: Any
     reports: bool
+    checks: bool
     _evaluate: Callable[[Known], tuple[Any, ...]]
     _types: list[DType]
+    _elements: int
 
     def uniforms(self, known: Known, header: tuple[int, int]) -> tuple[int, bytes]:
         """The number of threads, and all the words."""
         threads, *values = self._evaluate(known)
         largest = max([threads, *values[len(self._types) :]])
-        if largest > MAX_ELEMENTS:
-            raise DeviceError(f"An operation spans {largest:,} elements, and a GPU takes under 2**31. Split the call.")
-        return threads, struct.pack("4I", 0, threads, *header) + b"".join(map(_words, values, self._types))
+        if largest > self._elements:
+            most = f"2**{self._elements.bit_length()}"
+            raise DeviceError(f"An operation spans {largest:,} elements, and this GPU takes under {most}. Split it.")
+        words = b"".join(map(_words, values, self._types))
+        return threads, struct.pack("4I", *divmod(threads, 2**32), *header) + words
 
 
 def _words(value: Any, dtype: DType) -> bytes:
@@ -45,21 +51,51 @@ def _words(value: Any, dtype: DType) -> bytes:
 
 
 def compile_shader(
-    device: Device, shader: Shader, slot_of: dict[Buffer, int], slots: tuple[Slot, ...], guarded: bool
+    device: Device, shader: Shader, slot_of: dict[Buffer, int], slots: tuple[Slot, ...], guarded: bool, form: Form
 ) -> Compiled:
-    """A `guarded` shader does nothing if a check of its call has failed."""
+    """A `guarded` shader does nothing if an earlier check of its call has failed."""
     layouts = {buffer: slots[slot].layout for buffer, slot in slot_of.items() if slots[slot].layout != "buffer"}
-    shader = addressed(shader, layouts)
-    if iterations(shader) > MAX_ITERATIONS:
+    shader = addressed(shader, layouts, device.limits, form)
+    if device.limits.iterations and iterations(shader) > device.limits.iterations:
         raise DeviceError("One kernel has too many 64-bit divisions or float remainders for a GPU. Split the function.")
-    final = narrowed(shader)
+    final = narrowed(shader, INT64 if form.wide else INT32)
     uniforms, word = {}, HEADER_WORDS
     for uniform in find((*final.grid, *final.exprs()), "uniform"):
         uniforms[uniform], word = word, word + max(uniform.dtype.itemsize // 4, 1)
-    reports = guarded or bool(find(final.exprs(), "require"))
-    pipeline = device.compile(final, Bindings(slots, slot_of, uniforms, word, reports, guarded))
+    checks = bool(find(final.exprs(), "require"))
+    pipeline = device.compile(final, Bindings(slots, slot_of, uniforms, word, guarded or checks, guarded))
     evaluate = evaluator([extent(shader.grid[0]), *[uniform.value for uniform in uniforms], *limits(shader)])
-    return Compiled(pipeline, reports, evaluate, [uniform.dtype for uniform in uniforms])
+    types = [uniform.dtype for uniform in uniforms]
+    return Compiled(pipeline, guarded or checks, checks, evaluate, types, device.limits.elements)
+
+
+def launcher(
+    device: Device, shader: Shader, slot_of: dict[Buffer, int], slots: tuple[Slot, ...], guarded: bool
+) -> Callable[[Known], Compiled]:
+    """Gives the shader in the form that suits a call's numbers. Each form is compiled when it is first needed."""
+    compiled = cache(partial(compile_shader, device, shader, slot_of, slots, guarded))
+    if not device.limits.pointers:
+        return lambda known: compiled(Form())
+    most_lanes, multiples = vector_conditions(shader, device.limits)
+    sizes = [multiply_all(buffer.shape) for buffer in slot_of]
+    reaches = [*limits(addressed(shader, {}, device.limits, Form())), *map(_reach, slot_of)]
+    evaluate, narrow = evaluator([*multiples, *sizes, *reaches]), device.limits.narrow
+    first_size, first_reach = len(multiples), len(multiples) + len(sizes)
+
+    def choose(known: Known) -> Compiled:
+        numbers = evaluate(known)
+        empties = 0 in numbers[first_size:first_reach]
+        lanes = 1 if empties else math.gcd(most_lanes, *numbers[:first_size])
+        return compiled(Form(lanes, max(numbers[first_reach:]) > narrow, empties))
+
+    return choose
+
+
+def _reach(buffer: Buffer) -> Expr:
+    """A bound on the magnitude of its offsets."""
+    steps = [build.apply("absolute", step) for step in steps_of(buffer)]
+    lasts = [build.maximum(build.subtract(size, 1), 0) for size in buffer.shape]
+    return add_all([base_of(buffer), *map(build.multiply, lasts, steps)])
 
 
 def pages_of(memory: Memory, within: Limits) -> int:

@@ -1,21 +1,23 @@
 """A Plan as shaders whose threads are independent, and whose loops are short."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu import scans
-from indexfuse.backends.gpu.scatter import scatter
+from indexfuse.backends.gpu.device import NONE, STATUS, Limits
+from indexfuse.backends.gpu.scatter import Scatter, by_atomics
 from indexfuse.backends.gpu.shader import Repeat, Shader, Step, Store, scratch, with_scratch
 from indexfuse.ir import build
 from indexfuse.ir.build import carried, cast, fold, loop
-from indexfuse.ir.dtypes import INDEX, INT32, DType
+from indexfuse.ir.dtypes import INDEX, INT32, INT64, UINT32, DType
 from indexfuse.ir.expr import Expr, extent, intern
 from indexfuse.ir.kernel import Buffer, Counter, Kernel
 from indexfuse.ir.plan import Call, Launch, Plan, PrefixSum
 
 
-def lower(plan: Plan) -> list[Step]:
+def lower(plan: Plan, limits: Limits, deterministic: bool = True) -> list[Step]:
     steps: list[Step] = []
     for step in plan.steps:
         if isinstance(step, Call):
@@ -24,24 +26,37 @@ def lower(plan: Plan) -> list[Step]:
             )
         if isinstance(step, Launch):
             has_points = [build.less(0, extent(v)) for v in step.kernel.loops if not extent(v).variables]
-            steps.append(Repeat(build.all_of(step.only_if, *has_points), _kernel(step.kernel)))
+            steps.append(Repeat(build.all_of(step.only_if, *has_points), _kernel(step.kernel, limits, deterministic)))
+        elif isinstance(step, PrefixSum):
+            steps += scans.prefix_sum(step.buffer, INT64 if limits.elements > limits.narrow else INT32, limits)
         else:
-            steps += scans.prefix_sum(step.buffer) if isinstance(step, PrefixSum) else [step]
+            steps.append(step)
     return steps
 
 
-def _kernel(kernel: Kernel) -> list[Step]:
+def _kernel(kernel: Kernel, limits: Limits, deterministic: bool) -> list[Step]:
     target = kernel.target
     if kernel.counter:
-        return _counted(kernel, kernel.counter)
+        return _by_size(kernel.counter.size, limits, partial(_counted, kernel, kernel.counter, limits, deterministic))
     if target and kernel.value.op == "reduce":
-        return scans.reduce(kernel.loops, kernel.value, target.value)
+        return scans.reduce(kernel.loops, kernel.value, target.value, limits)
     if target and kernel.scan:
-        return scans.scan(kernel, kernel.scan, target)
+        return scans.scan(kernel, kernel.scan, target, limits)
     if target and kernel.ordered:
-        return scatter(kernel, target)
+        if shader := by_atomics(kernel, target, limits, deterministic):
+            return [shader]
+        scatter = Scatter(kernel, target, limits)
+        return _by_size(scatter.largest, limits, scatter.steps)
     value = kernel.combined(target) if target else kernel.value
     return [Shader(kernel.loops, (Store(target, build.rewriter(_as_fold)(value)),), kernel.where)]
+
+
+def _by_size(largest: Expr, limits: Limits, steps_for: Callable[[DType], list[Step]]) -> list[Step]:
+    """Lists of positions hold 32-bit numbers if `largest` allows."""
+    fits = build.less_equal(largest, limits.narrow)
+    if limits.elements <= limits.narrow or fits is build.TRUE:
+        return steps_for(INT32)
+    return [Repeat(fits, steps_for(INT32)), Repeat(build.invert(fits), steps_for(INT64))]
 
 
 def _as_fold(expr: Expr) -> Expr:
@@ -52,18 +67,21 @@ def _as_fold(expr: Expr) -> Expr:
     return fold(build.identity(expr.value, expr.dtype), over, lambda total: build.apply(expr.value, total, body), where)
 
 
-def _counted(kernel: Kernel, counter: Counter) -> list[Step]:
+def _counted(kernel: Kernel, counter: Counter, limits: Limits, deterministic: bool, listed: DType) -> list[Step]:
     """Lists every point's count first. The kernel then needs no order."""
     block, within = kernel.loops[:2]
-    counts, flat = scratch(INT32, counter.size), loop("flat", counter.size)
-    count = carried(cast(counter.start, INT32), within)
+    counts, flat = scratch(listed, counter.size), loop("flat", counter.size)
+    count = carried(cast(counter.start, listed), within)
     store = Store(counts.load((build.add(build.multiply(block, counter.block), within),)), count)
-    listing = Shader((block,), (store,), serial=within, carry=(count, build.add(count, cast(kernel.where, INT32))))
+    listing = Shader((block,), (store,), serial=within, carry=(count, build.add(count, cast(kernel.where, listed))))
     places = {block: build.quot(flat, counter.block), within: build.rem(flat, counter.block)}
     rewrite = build.substituter(places | {counter.variable: cast(counts.load((flat,)), INDEX)})
-    body = replace(kernel, loops=(), counter=None).rewritten(rewrite)
+    # Another stream may have changed the mask since it was counted.
+    where = build.all_of(kernel.where, build.less(counter.variable, counter.stop)) if limits.pointers else kernel.where
+    body = replace(kernel, loops=(), counter=None, where=where).rewritten(rewrite)
     ordered = kernel.ordered - {block, within} | ({flat} if within in kernel.ordered else set())
-    return with_scratch([counts], [listing, *_kernel(replace(body, loops=(flat, *kernel.loops[2:]), ordered=ordered))])
+    rest = _kernel(replace(body, loops=(flat, *kernel.loops[2:]), ordered=ordered), limits, deterministic)
+    return with_scratch([counts], [listing, *rest])
 
 
 @cache
@@ -72,3 +90,18 @@ def copying(dtype: DType, rank: int) -> tuple[Shader, Buffer, Buffer]:
     shape = tuple(intern("given", INDEX, value=axis) for axis in range(rank))
     source, target, point = scratch(dtype, *shape), scratch(dtype, *shape), build.axes(shape)
     return Shader(point, (Store(target.load(point), source.load(point)),)), source, target
+
+
+FIRST_SITE = intern("given", INDEX, value="first site")
+
+
+@cache
+def keeping() -> tuple[Shader, Buffer, Buffer]:
+    """A shader that copies a failed status to another that has not failed, and those two. It adds FIRST_SITE."""
+    words = tuple(map(build.const, range(STATUS.itemsize // 4)))
+    status, kept = (scratch(UINT32, build.const(len(words))) for _ in range(2))
+    values = [status.load((word,)) for word in words]
+    values[2] = build.add(values[2], cast(FIRST_SITE, UINT32))
+    is_first = build.all_of(build.not_equal(values[0], NONE), build.equal(kept.load(words[:1]), NONE))
+    stores = tuple(Store(kept.load((word,)), value) for word, value in zip(words, values, strict=True))
+    return Shader((), stores, is_first), status, kept

@@ -1,22 +1,23 @@
 """Gives every `index` Expr a machine type, and turns all that the host can compute into a `uniform`.
 
 A coordinate is evaluated in 32 bits. That is exact for sums and products, whose low bits depend on no others.
-Division and comparison of coordinates rest on `limits`, which the runner holds below 2**31.
+Division and comparison of coordinates rest on `limits`, which the runner holds below 2**31 or else asks for 64 bits.
 Numbers that are data, such as an index before its check, keep 64 bits.
 """
 
+from dataclasses import replace
 from functools import reduce
 
 from indexfuse.backends.gpu.shader import Shader
 from indexfuse.ir import build
 from indexfuse.ir.build import cast
-from indexfuse.ir.dtypes import INDEX, INT32, INT64, UINT32, DType
+from indexfuse.ir.dtypes import INDEX, INT32, INT64, UINT32, UNSIGNED, DType
 from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, operations_in, walk
 from indexfuse.ir.operations import OPERATIONS
 from indexfuse.ir.polynomial import add_all, bounds, multiply_all, terms
 
-_ON_DEVICE = ("var", "load", "texel", "index", "clamp", "require", "lanes")
-_ADDRESSED = ("load", "texel")
+_ADDRESSED = ("load", "texel", "vector")
+_ON_DEVICE = (*_ADDRESSED, "var", "index", "clamp", "require", "lanes")
 
 
 def is_uniform(expr: Expr) -> bool:
@@ -46,12 +47,12 @@ def _largest(expr: Expr) -> Expr:
     return build.quot(_largest(expr.args[0]), _largest(expr.args[1])) if expr.op == "quot" else build.ZERO
 
 
-def narrowed(shader: Shader) -> Shader:
-    narrowing = _Narrowing()
+def narrowed(shader: Shader, coordinate: DType = INT32) -> Shader:
+    narrowing = _Narrowing(coordinate)
     result = shader.rewritten(narrowing.of)
     grid = tuple(map(narrowing.narrow, shader.grid))
     serial = shader.serial and narrowing.narrow(shader.serial)
-    return Shader(grid, result.stores, result.where, serial, result.carry)
+    return replace(result, grid=grid, serial=serial)
 
 
 def _widened(op: str, args: list[Expr]) -> Expr:
@@ -64,9 +65,10 @@ def _widened(op: str, args: list[Expr]) -> Expr:
 
 
 class _Narrowing:
-    def __init__(self) -> None:
+    def __init__(self, coordinate: DType) -> None:
+        self._type = coordinate
         self._full: dict[Expr, Expr] = {}  # an index as an int64
-        self._low: dict[Expr, Expr] = {}  # its low half
+        self._low: dict[Expr, Expr] = {}  # as a coordinate
 
     def narrow(self, expr: Expr) -> Expr:
         self.of(expr)
@@ -80,7 +82,7 @@ class _Narrowing:
     def _enter(self, expr: Expr) -> bool:
         if expr not in self._full and is_uniform(expr):
             self._full[expr] = self._uniform(expr, INT64 if expr.dtype is INDEX else expr.dtype)
-            self._low[expr] = self._uniform(expr, INT32)
+            self._low[expr] = self._uniform(expr, self._type)
         return expr not in self._full
 
     def _uniform(self, expr: Expr, dtype: DType) -> Expr:
@@ -93,11 +95,13 @@ class _Narrowing:
         full = [self._full[arg] for arg in expr.args]
         low = [self._low[arg] if arg.dtype is INDEX else self._full[arg] for arg in expr.args]
         if op == "var":
-            result = intern("var", INT32, (self._low[extent(expr)],), expr.value)
+            result = intern("var", self._type, (self._low[extent(expr)],), expr.value)
         elif op in ("index", "clamp"):
             result = self._coordinate(expr, full, low)
         elif op in (*_ADDRESSED, "lane", "fold", "carried"):
             result = intern(op, INT64 if expr.dtype is INDEX else expr.dtype, tuple(low), expr.value)
+        elif op == "neighbour":
+            result = intern(op, full[0].dtype, (full[0], *low[1:]))
         elif op == "cast":
             result = cast(full[0], INT64 if expr.dtype is INDEX else expr.dtype)
         elif op not in OPERATIONS:
@@ -118,15 +122,16 @@ class _Narrowing:
             return _widened(expr.op, low)
         if expr.op == "select":
             return build.select(*low)
-        return cast(full[0] if expr.op == "cast" else result, INT32)
+        return cast(full[0] if expr.op == "cast" else result, self._type)
 
     def _coordinate(self, expr: Expr, full: list[Expr], low: list[Expr]) -> Expr:
         (value, size), (least, greatest) = low, bounds(expr.args[0])
         wraps = least < 0 and (expr.op == "clamp" or expr.value.wraps)
         wrapped = build.wrap_negative(value, size) if wraps else value
-        inside = build.less(cast(wrapped, UINT32), cast(size, UINT32))
+        unsigned = UNSIGNED[self._type.bits]
+        inside = build.less(cast(wrapped, unsigned), cast(size, unsigned))
         if expr.op == "index":
-            if least < INT32.low or greatest > INT32.high:
+            if self._type is INT32 and (least < INT32.low or greatest > INT32.high):
                 inside = build.all_of(inside, build.equal(cast(value, INT64), full[0]))
             inside = build.require(inside, tuple(full), expr.value)
         return build.select(inside, wrapped, 0)

@@ -76,11 +76,15 @@ class _Printer:
     def _stores(self, shader: Shader) -> None:
         for operand in shader.operands():
             self._value(operand)
+        if shader.lockstep:
+            self._line("wait_for_warp();")
         for store in shader.stores:
             if store.target:
                 args = list(map(self._value, store.target.args))
                 with self._when(store.where):
                     self._line(self._dialect.store(store.target, args, self._value(store.value), store.atomic))
+        if shader.lockstep:
+            self._line("wait_for_warp();")
 
     def _fold(self, expr: Expr) -> None:
         """Folds over one loop, such as those of a thread's four points, share it."""

@@ -1,7 +1,8 @@
 """A Plan as a variant that runs on a GPU: it brings the arguments there, runs, and builds the return value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -25,7 +26,8 @@ Failure = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Options:
-    defer: Callable[[Memory], None] | None = None  # takes the status, in place of a wait for it
+    first_site: int | None = None  # with this, errors are deferred, and their sites are numbered from here
+    deterministic: bool = True
     lowest_thread: bool = False  # runs again, to report the failure that comes first
 
 
@@ -33,7 +35,7 @@ class Program:
     def __init__(self, plan: Plan, signature: Signature, options: Options) -> None:
         self._signature, self._options, self._caches = signature, options, Caches()
         self._plan = plan = _with_dense_uploads(plan, {a.word for a in signature.arguments if a.device == "cpu"})
-        self._steps = lower(plan)
+        self._steps = cache(partial(lower, plan, deterministic=options.deterministic))
         self.can_fail = bool(find([expr for step in plan.steps for expr in exprs_of(step)], "index", "require"))
         self._guard = (build.all_of(*plan.guards),)
         used = {buffer.number: buffer for step in plan.steps for buffer in buffers_of(step) if buffer.is_argument}
@@ -79,11 +81,11 @@ class Program:
         fetched = [buffer for buffer in self._plan.results if buffer not in stay]
         written = [(a, buffer) for a, buffer in self._arguments if buffer in self._written and a.device == "cpu"]
         memories = [results[buffer] for buffer in fetched] + [run.placed[buffer].memory for _, buffer in written]
-        if memories or not (self._options.defer and run.status):
-            data = run.finish([(memory, 0, memory.nbytes) for memory in memories])
+        if self._options.first_site is not None and run.status and not memories:
+            data = []
+            run.defer(self._options.first_site)
         else:
-            data = device.submit()
-            self._options.defer(run.status)
+            data = run.finish([(memory, 0, memory.nbytes) for memory in memories])
         for (argument, buffer), contents in zip(written, data[len(fetched) :], strict=True):
             write_changes(host_array(found[argument.lookup]), run.originals[buffer], contents)
         return self._return_value(run, found, results | dict(zip(fetched, data, strict=False)))
@@ -96,7 +98,7 @@ class Program:
         textured = arrays if layout != "buffer" else set()
         run.layouts, run.constant = dict.fromkeys(textured & self._fillable, layout), self._constant
         shadows = self._place_arguments(run, found)
-        run.steps(self._steps)
+        run.steps(self._steps(run.device.limits))
         for texture in {
             found[a.lookup]._memory for a, b in self._arguments if b in self._written and a.device != "cpu"
         }:
@@ -114,7 +116,7 @@ class Program:
         for argument, buffer in self._arguments:
             if argument.device == "cpu":
                 unrepeated = [slice(None if stride else 1) for stride in run.evaluate(buffer.strides)]
-                data = as_bytes(host_array(found[argument.lookup])[(*unrepeated, ...)])
+                data = as_bytes(host_array(found[argument.lookup])[(*unrepeated, ...)], run.device.limits)
                 if buffer in self._written:
                     data = run.originals[buffer] = data.copy()
                 keeps = argument.is_captured and buffer not in self._written

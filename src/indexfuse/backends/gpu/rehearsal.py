@@ -20,6 +20,7 @@ class Rehearsal:
 
     def __init__(self, limits: Limits, source_of: Callable[[Shader, Bindings, Limits], str]) -> None:
         self.limits, self.lock, self._source_of = limits, DeviceLock(), source_of
+        self.queue, self.deferred = None, Memory(0)
         self.dispatches: list[tuple[str, int]] = []  # source and threads
         self._changes: list[tuple[int, int]] = []  # which memory, and the bytes that it takes or gives back
         self._uploads: set[int] = set()
@@ -61,4 +62,7 @@ class Rehearsal:
         return []
 
     def discard(self) -> None:
+        pass
+
+    def wait(self) -> None:
         pass

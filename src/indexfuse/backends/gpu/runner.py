@@ -1,26 +1,23 @@
 """Records the steps of one call on a device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from indexfuse.backends.gpu import textures
 from indexfuse.backends.gpu.addressing import base_of
-from indexfuse.backends.gpu.device import NONE, STATUS, Bytes, Device, Memory, Slot
-from indexfuse.backends.gpu.launching import MAX_ELEMENTS, Compiled, compile_shader, pages_of, share_bindings
-from indexfuse.backends.gpu.lowering import copying
+from indexfuse.backends.gpu.device import CLEAN, NONE, STATUS, Bytes, Device, Limits, Memory, Slot
+from indexfuse.backends.gpu.launching import Compiled, launcher, pages_of, share_bindings
+from indexfuse.backends.gpu.lowering import FIRST_SITE, copying, keeping
 from indexfuse.backends.gpu.shader import ROUND, Repeat, Shader, Step, Swap
 from indexfuse.backends.host import Known, evaluator
 from indexfuse.ir.dtypes import DType
 from indexfuse.ir.expr import Expr, Exprs
 from indexfuse.ir.kernel import Buffer
 from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
-
-_CLEAN = np.array([(NONE, NONE, 0, 0, 0)], STATUS).view(np.uint8)
 
 
 class CheckFailedError(Exception):
@@ -39,17 +36,15 @@ class Caches:
 
     def __init__(self) -> None:
         self.evaluator: Callable[[Exprs], Callable[[Known], tuple[Any, ...]]] = cache(evaluator)
-        self.uploads: dict[Buffer, tuple[Bytes, Memory]] = {}
+        self.prepared: Callable[[Shader], _Prepared] = cache(_Prepared)
+        self.uploads: dict[Buffer, tuple[Hashable, Bytes, Memory]] = {}
 
 
 class _Prepared:
     def __init__(self, shader: Shader) -> None:
         self.buffers, self.written = shader.buffers(), [target.value for target in shader.targets()]
         self.bases = list(map(base_of, self.buffers))
-        self.compiled: dict[Any, Compiled] = {}
-
-
-_prepared: WeakKeyDictionary[Shader, _Prepared] = WeakKeyDictionary()
+        self.launchers: dict[Any, Callable[[Known], Compiled]] = {}
 
 
 def new_texture(device: Device, dtype: DType, shape: tuple[int, ...], layout: str) -> Memory | None:
@@ -64,13 +59,14 @@ def new_texture(device: Device, dtype: DType, shape: tuple[int, ...], layout: st
     return memory
 
 
-def check_size(shape: Sequence[int], itemsize: int) -> int:
+def check_size(shape: Sequence[int], itemsize: int, limits: Limits) -> int:
     """Gives the bytes."""
     count = math.prod(shape)
     if count * itemsize >= 2**63:
         raise ValueError("array is too big: its size in bytes overflows")
-    if count > MAX_ELEMENTS:
-        raise MemoryError(f"Unable to allocate {count:,} elements: an array on a GPU holds fewer than 2**31")
+    if count > limits.elements:
+        most = f"2**{limits.elements.bit_length()}"
+        raise MemoryError(f"Unable to allocate {count:,} elements: an array on this GPU holds fewer than {most}")
     return count * itemsize
 
 
@@ -88,8 +84,9 @@ class Run:
         self.layouts: dict[Buffer, str] = {}  # for buffers that are to be textures if they fit
         self.originals: dict[Buffer, Bytes] = {}  # of the host's arrays that are written
         self.constant: set[Buffer] = set()  # tables that nothing writes
-        self._caches, self._reporter, self._dispatches, self._committed = caches, reporter, 0, False
-        self.status = self.upload(_CLEAN) if can_fail else None
+        self._caches, self._reporter, self._dispatches = caches, reporter, 0
+        self._guarding = False  # from now on, shaders must do nothing if a check has failed
+        self.status = self.upload(CLEAN) if can_fail else None
 
     def evaluate(self, exprs: Exprs) -> tuple[Any, ...]:
         return self._caches.evaluator(exprs)(self.known)
@@ -129,12 +126,13 @@ class Run:
             elif isinstance(step, ReadSize):
                 self.known[step.size] = self.read_size(step.size, step.source)
             else:
-                self._committed |= isinstance(step, Commit)
+                self._guarding |= isinstance(step, Commit)
 
     def _allocate(self, buffer: Buffer) -> None:
         shape, layout = self.evaluate(buffer.shape), self.layouts.get(buffer)
         texture = layout and new_texture(self.device, buffer.dtype, shape, layout)
-        self.placed[buffer] = Placed(texture or self.device.allocate(check_size(shape, buffer.dtype.itemsize)))
+        memory = texture or self.device.allocate(check_size(shape, buffer.dtype.itemsize, self.device.limits))
+        self.placed[buffer] = Placed(memory)
 
     def _fill(self, buffer: Buffer, values: tuple[Any, ...]) -> None:
         data = np.array(values, buffer.dtype.numpy).view(np.uint8)
@@ -142,12 +140,22 @@ class Run:
 
     def upload_once(self, buffer: Buffer, data: Bytes) -> Memory:
         """Reuses the last upload for this buffer if the bytes are the same."""
-        before, memory = self._caches.uploads.get(buffer, (None, None))
-        if memory is None or before is None or not np.array_equal(before, data):
-            before = data.copy()
-            memory = self.upload(before)
-            self._caches.uploads[buffer] = before, memory
-        return memory
+        if self.device.queue is None:
+            return self.upload(data)
+        last = self._caches.uploads.get(buffer)
+        if last is None or last[0] != self.device.queue or not np.array_equal(last[1], data):
+            copy = data.copy()
+            last = self._caches.uploads[buffer] = self.device.queue, copy, self.upload(copy)
+        return last[2]
+
+    def defer(self, first_site: int) -> None:
+        """Ends the call. In place of a wait, the device keeps a failure itself, unless it has an earlier one."""
+        assert self.status
+        shader, *buffers = keeping()
+        self.placed.update(zip(buffers, (Placed(self.status), Placed(self.device.deferred)), strict=True))
+        self.known[FIRST_SITE], self._guarding = first_site, False
+        self._dispatch(shader)
+        self.device.submit()
 
     def read_size(self, size: Expr, source: Expr) -> int:
         [offset] = self.evaluate((source.value.offset(source.args),))
@@ -169,7 +177,7 @@ class Run:
 
     def _dispatch(self, shader: Shader) -> None:
         device = self.device
-        prepared = _prepared.get(shader) or _prepared.setdefault(shader, _Prepared(shader))
+        prepared = self._caches.prepared(shader)
         places = [self.placed[buffer] for buffer in prepared.buffers]
         written = {self.placed[buffer].memory for buffer in prepared.written}
         sampled = [m for m in dict.fromkeys(place.memory for place in places) if m.dtype and m not in written]
@@ -183,12 +191,13 @@ class Run:
             self.known[base] = (start + offset) // buffer.dtype.itemsize
             slot_numbers.append(slots.setdefault(bound, len(slots)))
         kinds = tuple(Slot(memory.layout, pages_of(memory, device.limits)) for memory in slots)
-        guarded = self._committed and self.status is not None
+        guarded = self._guarding and self.status is not None
         key = (device, kinds, tuple(slot_numbers), guarded)
-        if key not in prepared.compiled:
+        if key not in prepared.launchers:
             slot_of = dict(zip(prepared.buffers, slot_numbers, strict=True))
-            prepared.compiled[key] = compile_shader(device, shader, slot_of, kinds, guarded)
-        compiled = prepared.compiled[key]
+            prepared.launchers[key] = launcher(device, shader, slot_of, kinds, guarded)
+        compiled = prepared.launchers[key](self.known)
+        self._guarding |= compiled.checks and device.limits.pointers  # later offsets may rest on this check
         threads, uniforms = compiled.uniforms(self.known, (self._dispatches, self._reporter))
         self._dispatches += 1
         if threads:

@@ -1,49 +1,65 @@
-"""Kernels whose points can write the same element. Each strategy gives the result of taking them in order.
+"""Kernels whose points can write the same element.
 
 Assignment: the last point for each destination is found by an atomic maximum, and only that one stores.
-32-bit integer updates commute, so they are atomics. Any other update is sorted by destination, and one thread
-applies all that go to one element.
+Integer updates commute, so they are atomics where the device has them. Any other update is sorted by destination, and
+one thread applies all that go to one element. With warps one thread would leave most of the device idle, so long runs
+of updates are first combined in a tree whose shape depends only on the indices.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from indexfuse.backends.gpu import scans
+from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.gpu.shader import (
     ROUND,
     Repeat,
     Shader,
     Step,
     Store,
+    Swap,
     at_position,
     longest_loop,
+    position_in,
     scratch,
     with_scratch,
 )
 from indexfuse.ir import build
-from indexfuse.ir.build import add, cast, const, fold, less, loop
-from indexfuse.ir.dtypes import INDEX, INT32, UINT32
+from indexfuse.ir.build import ONE, ZERO, add, cast, const, fold, less, loop, multiply, quot, subtract
+from indexfuse.ir.dtypes import INDEX, INT64, DType
 from indexfuse.ir.expr import Expr, extent
-from indexfuse.ir.kernel import Buffer, Kernel
-from indexfuse.ir.polynomial import multiply_all
+from indexfuse.ir.kernel import Kernel
+from indexfuse.ir.polynomial import add_all, multiply_all
+
+_COMMUTING = ("add", "subtract", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
+_FAN_BITS = 5
+_FAN = 1 << _FAN_BITS  # of the tree
 
 
-def scatter(kernel: Kernel, target: Expr) -> list[Step]:
-    same_type = kernel.value.dtype is target.dtype
+def _commutes(kernel: Kernel, target: Expr) -> bool:
+    """Whether the order of the updates changes nothing but rounding."""
+    value, stored = kernel.value.dtype, target.dtype
     # A wider integer gives the same low bits, unless it is compared.
-    wraps_alike = kernel.value.dtype.is_integer and kernel.op not in ("minimum", "maximum")
-    if kernel.op not in (None, "multiply") and target.dtype in (INT32, UINT32) and (same_type or wraps_alike):
-        return [
-            Shader(kernel.loops, (Store(target, cast(kernel.value, target.dtype), atomic=kernel.op),), kernel.where)
-        ]
-    strategy = _Scatter(kernel, target)
-    return strategy.in_order() if kernel.op else strategy.last_wins()
+    wraps_alike = value.is_integer and stored.is_integer and kernel.op not in ("minimum", "maximum")
+    return kernel.op in _COMMUTING and (value is stored or wraps_alike or value.kind == stored.kind == "f")
 
 
-class _Scatter:
+def by_atomics(kernel: Kernel, target: Expr, limits: Limits, deterministic: bool) -> Shader | None:
+    dtype = target.dtype
+    if dtype.kind == "f":
+        applies = not deterministic and kernel.op in ("add", "subtract") and kernel.value.dtype is dtype
+    else:
+        applies = dtype.bits >= 32 and _commutes(kernel, target)
+    if not applies or not (limits.wide_atomics or (dtype.is_integer and dtype.bits == 32)):
+        return None
+    return Shader(kernel.loops, (Store(target, cast(kernel.value, dtype), atomic=kernel.op),), kernel.where)
+
+
+class Scatter:
     """The loops are split in two. Those of an `entry` pick the `key`; those of a row only move along from there."""
 
-    def __init__(self, kernel: Kernel, target: Expr) -> None:
-        self._kernel, self._target = kernel, target
+    def __init__(self, kernel: Kernel, target: Expr, limits: Limits) -> None:
+        self._kernel, self._target, self._limits = kernel, target, limits
         picking = kernel.ordered | kernel.where.variables
         for _ in target.args:
             picking = picking.union(*[coord.variables for coord in target.args if coord.variables & picking])
@@ -52,75 +68,132 @@ class _Scatter:
         axes = [axis for axis, coord in enumerate(target.args) if coord.variables & picking]
         sizes = tuple(target.value.shape[axis] for axis in axes)
         self._key, self._keys = build.ravel(tuple(target.args[axis] for axis in axes), sizes), multiply_all(sizes)
-        self._position, self._entries = (
-            build.ravel(self._entry, tuple(map(extent, self._entry))),
-            build.volume(self._entry),
-        )
+        self._position = build.ravel(self._entry, tuple(map(extent, self._entry)))
+        self._entries = build.volume(self._entry)
+        self.largest = build.maximum(self._entries, self._keys)  # of the numbers in its lists
 
-    def last_wins(self) -> list[Step]:
-        kernel, winners = self._kernel, scratch(INT32, self._keys)
-        winner, own = winners.load((self._key,)), cast(self._position, INT32)
+    def steps(self, listed: DType) -> list[Step]:
+        return self._sorted(listed) if self._kernel.op else self._last_wins(listed)
+
+    def _last_wins(self, listed: DType) -> list[Step]:
+        kernel, winners = self._kernel, scratch(listed, self._keys)
+        winner, own = winners.load((self._key,)), cast(self._position, listed)
         return with_scratch(
             [winners],
             [
-                Shader(self._entry, (Store(winner, const(0, INT32)),), kernel.where),
+                Shader(self._entry, (Store(winner, const(0, listed)),), kernel.where),
                 Shader(self._entry, (Store(winner, own, atomic="maximum"),), kernel.where),
                 Shader(kernel.loops, (Store(self._target, kernel.value, build.equal(winner, own)),), kernel.where),
             ],
         )
 
-    def in_order(self) -> list[Step]:
+    def _sorted(self, listed: DType) -> list[Step]:
         """A segment is a run of equal keys in the sorted list. An entry that `where` leaves out sorts last."""
         entries, slots = self._entries, build.minimum(self._entries, add(self._keys, 1))
-        keys, order = scratch(INT32, entries), scratch(INT32, entries)
-        ends, starts = scratch(INT32, add(entries, 1)), scratch(INT32, add(slots, 1))
+        keys, order = self._sorted_keys, self._order = scratch(listed, entries), scratch(listed, entries)
+        ends, starts = self._ends, self._starts = scratch(listed, add(entries, 1)), scratch(listed, add(slots, 1))
         own_key, place = keys.load((self._position,)), loop("place", entries)
-        listed = (
-            Store(own_key, cast(self._keys, INT32)),
-            Store(order.load((self._position,)), cast(self._position, INT32)),
+        unsorted = (
+            Store(own_key, cast(self._keys, listed)),
+            Store(order.load((self._position,)), cast(self._position, listed)),
         )
         following = add(place, 1)
-        differs = build.not_equal(
-            keys.load((place,)), keys.load((build.minimum(following, build.subtract(entries, 1)),))
-        )
+        differs = build.not_equal(keys.load((place,)), keys.load((build.minimum(following, subtract(entries, 1)),)))
         is_last = build.any_of(differs, build.equal(following, entries))
         boundaries = (
-            Store(starts.load((add(_number(ends, place), 1),)), cast(following, INT32), is_last),
-            Store(starts.load((build.ZERO,)), const(0, INT32), build.equal(place, 0)),
+            Store(starts.load((add(position_in(ends, place), 1),)), cast(following, listed), is_last),
+            Store(starts.load((ZERO,)), const(0, listed), build.equal(place, 0)),
         )
-
-        # A thread takes at most `length` updates. A longer segment holds a multiple of `length`, by which it is found.
-        length = longest_loop(self._kernel.exprs())
-        slot, mark = loop("segment", slots), loop("mark", build.ceil_quot(entries, length))
-        marked = _number(ends, build.multiply(mark, length))
-        is_first_mark = less(build.subtract(build.multiply(mark, length), _number(starts, marked)), length)
-
-        def updates(thread: Expr, segment: Expr, skipped: Expr, where: Expr) -> Shader:
-            first = add(_number(starts, segment), skipped)
-            count = build.minimum(build.subtract(_number(starts, add(segment, 1)), first), length)
-            live = build.all_of(where, less(0, count), less(_number(keys, first), self._keys))
-            return self._updates(thread, lambda step: _number(order, add(first, step)), count, live)
-
-        later = updates(mark, marked, build.multiply(add(ROUND, 1), length), is_first_mark)
+        segment = loop("segment", slots)
+        in_a_tree = self._limits.warp > 1 and _commutes(self._kernel, self._target)
         steps = [
-            Shader(self._entry, listed),
-            Shader(self._entry, (Store(own_key, cast(self._key, INT32)),), self._kernel.where),
-            *scans.sort(keys, order, self._keys),
-            Shader((place,), (Store(ends.load((place,)), cast(is_last, INT32)),)),
-            *scans.prefix_sum(ends),  # now the number of each place's segment
+            Shader(self._entry, unsorted),
+            Shader(
+                self._entry, (Store(own_key, cast(build.clamp(self._key, self._keys), listed)),), self._kernel.where
+            ),
+            *scans.sort(keys, order, self._keys, self._limits),
+            Shader((place,), (Store(ends.load((place,)), cast(is_last, listed)),)),
+            *scans.prefix_sum(ends, listed, self._limits),  # now the number of each place's segment
             Shader((place,), boundaries),
-            updates(slot, slot, build.ZERO, less(slot, _number(ends, entries))),
-            Repeat(build.subtract(extent(mark), 1), [later]),
+            *(self._in_a_tree(segment) if in_a_tree else self._in_order(segment)),
         ]
         return with_scratch([keys, order, ends, starts], steps)
 
-    def _updates(self, thread: Expr, entry_at: Callable[[Expr], Expr], count: Expr, where: Expr) -> Shader:
-        step = loop("update", count)
-        target = at_position(self._entry, entry_at(build.ZERO))(self._target)
-        update = self._kernel.rewritten(at_position(self._entry, entry_at(step)))
-        return Shader((thread, *self._row), (Store(target, fold(target, step, update.combined)),), where)
+    def _in_order(self, segment: Expr) -> list[Step]:
+        """A thread takes at most `length` updates. A longer segment is found by the multiple of `length` in it."""
+        length = longest_loop(self._kernel.exprs(), self._limits.iterations)
 
+        def updates(thread: Expr, segment: Expr, skipped: Expr, where: Expr) -> Shader:
+            first = add(position_in(self._starts, segment), skipped)
+            count = subtract(position_in(self._starts, add(segment, 1)), first)
+            count = build.minimum(count, length) if self._limits.iterations else count
+            return self._updates(thread, first, count, lambda step: self._value_at(add(first, step)), where)
 
-def _number(table: Buffer, position: Expr) -> Expr:
-    """An entry of a list of positions. By way of an unsigned type, it is known not to be negative."""
-    return cast(cast(table.load((position,)), UINT32), INDEX)
+        steps: list[Step] = [updates(segment, segment, ZERO, self._exists(segment))]
+        if self._limits.iterations:
+            mark = loop("mark", build.ceil_quot(self._entries, length))
+            marked = position_in(self._ends, multiply(mark, length))
+            is_first_mark = less(subtract(multiply(mark, length), position_in(self._starts, marked)), length)
+            later = updates(mark, marked, multiply(add(ROUND, 1), length), is_first_mark)
+            steps.append(Repeat(subtract(extent(mark), 1), [later]))
+        return steps
+
+    def _in_a_tree(self, segment: Expr) -> list[Step]:
+        """A node combines `_FAN` aligned places, or nodes of the level below, if one segment holds them all.
+
+        At each level, a segment's thread applies those of its nodes that have no parent.
+        """
+        kernel, entries, row = self._kernel, self._entries, self._row
+        op, dtype = "add" if kernel.op == "subtract" else str(kernel.op), kernel.value.dtype
+        nodes, parents = (scratch(dtype, quot(entries, span), *map(extent, row)) for span in (_FAN, _FAN**2))
+        first, end = position_in(self._starts, segment), position_in(self._starts, add(segment, 1))
+
+        def level(span: Expr, value_of: Callable[[Expr], Expr], above: Callable[[Expr], Expr]) -> list[Step]:
+            """Each node of this level spans so many places."""
+            wider = multiply(span, _FAN)
+            lowest, lowest_parent = build.ceil_quot(first, span), build.ceil_quot(first, wider)
+            adopted = multiply(build.maximum(subtract(quot(end, wider), lowest_parent), 0), _FAN)
+
+            def orphan(step: Expr) -> Expr:
+                node = add(lowest, step)
+                return value_of(add(node, build.select(less(node, multiply(lowest_parent, _FAN)), ZERO, adopted)))
+
+            count = subtract(subtract(quot(end, span), lowest), adopted)
+            parent, child = loop("parent", quot(entries, wider)), loop("child", const(_FAN))
+            left, right = (
+                position_in(self._sorted_keys, add(multiply(parent, wider), k)) for k in (ZERO, subtract(wider, 1))
+            )
+            start = const(-0.0, dtype) if op == "add" and dtype.kind == "f" else build.identity(op, dtype)
+            total = fold(
+                start, child, lambda sofar: build.apply(op, sofar, value_of(add(multiply(parent, _FAN), child)))
+            )
+            is_whole = build.all_of(build.equal(left, right), less(left, self._keys))
+            return [
+                self._updates(segment, first, count, orphan, self._exists(segment)),
+                Shader((parent, *row), (Store(above(parent), total),), is_whole),
+            ]
+
+        def node_at(number: Expr) -> Expr:
+            return nodes.load((number, *row))
+
+        bits = cast(multiply(add(ROUND, 1), _FAN_BITS), INT64)
+        span = build.maximum(cast(build.apply("left_shift", const(1, INT64), bits), INDEX), 1)
+        upper = level(span, node_at, lambda number: parents.load((number, *row)))
+        heights = range(_FAN_BITS, self._limits.elements.bit_length(), _FAN_BITS)
+        levels = add_all(cast(build.less_equal(1 << height, entries), INDEX) for height in heights)
+        steps = [*level(ONE, self._value_at, node_at), Repeat(levels, [*upper, Swap(nodes, parents)])]
+        return with_scratch([nodes, parents], steps)
+
+    def _exists(self, segment: Expr) -> Expr:
+        return less(segment, position_in(self._ends, self._entries))
+
+    def _value_at(self, place: Expr) -> Expr:
+        return at_position(self._entry, position_in(self._order, place))(self._kernel.value)
+
+    def _updates(self, thread: Expr, first: Expr, count: Expr, value_at: Callable[[Expr], Expr], where: Expr) -> Shader:
+        """Applies `count` values to the destination of the place `first`, which means nothing unless `where` holds."""
+        key = position_in(self._sorted_keys, build.clamp(first, self._entries))
+        step, target = loop("update", count), at_position(self._entry, position_in(self._order, first))(self._target)
+        update = replace(self._kernel, value=value_at(step))
+        live = build.all_of(where, less(0, count), less(key, self._keys))
+        return Shader((thread, *self._row), (Store(target, fold(target, step, update.combined)),), live)

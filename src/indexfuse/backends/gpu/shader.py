@@ -1,6 +1,11 @@
 """Shaders, and the steps that a GPU plan has besides those of `ir.plan`.
 
-A Shader is a Kernel whose threads are all independent.
+A Shader is a Kernel whose threads are independent, but for these operations. A team is a power of two of neighbouring
+threads, at most a warp, all of which evaluate them together.
+
+    neighbour  args[0] in the thread whose number differs by the bit args[1], within a team of args[2]
+    rank       how many earlier threads of the warp have the same args[0]
+    tally      how many threads of the warp have it
 """
 
 from collections.abc import Callable
@@ -8,13 +13,12 @@ from dataclasses import dataclass, replace
 
 from indexfuse.ir import build
 from indexfuse.ir.build import TRUE
-from indexfuse.ir.dtypes import INDEX, DType
-from indexfuse.ir.expr import Expr, Exprs, extent, find, intern, walk
+from indexfuse.ir.dtypes import INDEX, INT32, UINT32, DType
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer, dense_strides
 from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
 from indexfuse.ir.polynomial import bounds
 
-MAX_ITERATIONS = 65_000  # lavapipe silently ends a thread's loops after 65,535 in all, and a report takes a few
 LANES = 4  # the points that a thread may take side by side
 
 
@@ -38,6 +42,7 @@ class Shader:
     where: Expr = TRUE
     serial: Expr | None = None
     carry: tuple[Expr, Expr] | None = None
+    lockstep: bool = False  # a warp's threads wait for one another before and after they store
 
     def targets(self) -> list[Expr]:
         return [store.target for store in self.stores if store.target]
@@ -97,6 +102,12 @@ def at_position(loops: Exprs, position: Expr) -> Callable[[Expr], Expr]:
     return build.substituter(dict(zip(loops, build.unravel(position, tuple(map(extent, loops))), strict=True)))
 
 
+def position_in(table: Buffer, place: Expr) -> Expr:
+    """An entry of a list of positions, in a form that is known not to be negative."""
+    entry = table.load((place,))
+    return build.cast(build.cast(entry, UINT32) if table.dtype is INT32 else build.maximum(entry, 0), INDEX)
+
+
 def _iterations_inside(exprs: Exprs) -> int:
     """At most how many loop iterations it takes to evaluate them. Some operations are loops themselves."""
     costs = {("f", 32): 40, ("f", 64): 200, ("i", 64): 66, ("u", 64): 66}
@@ -112,9 +123,11 @@ def _in_loop(over: Expr, exprs: Exprs) -> int:
     return bounds(extent(over))[1] * (_iterations_inside(exprs) + 1)
 
 
-def longest_loop(exprs: Exprs) -> int:
-    """How often a thread can surely evaluate them, in each lane. A power of two."""
-    return 1 << max((MAX_ITERATIONS // (_iterations_inside(exprs) + 2) // LANES).bit_length() - 1, 1)
+def longest_loop(exprs: Exprs, allowed: int | None) -> int:
+    """How often a thread can surely evaluate them, in each lane, within the iterations allowed. A power of two."""
+    if allowed is None:
+        return MAX_SIZE
+    return 1 << max((allowed // (_iterations_inside(exprs) + 2) // LANES).bit_length() - 1, 1)
 
 
 def long_divisions(shader: Shader) -> int:

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from indexfuse._errors import DeviceError
-from indexfuse.backends.gpu.device import Bytes, Device, Memory
+from indexfuse.backends.gpu.device import Bytes, Device, Limits, Memory
 from indexfuse.backends.gpu.runner import Caches, Run, check_size, new_texture
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.ir.signature import Resident
 
+_caches = Caches()
 
-def as_bytes(array: Any) -> Bytes:
+
+def as_bytes(array: Any, limits: Limits) -> Bytes:
     """In C order, and the machine's byte order."""
-    check_size(array.shape, array.itemsize)
+    check_size(array.shape, array.itemsize, limits)
     plain: Bytes = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
     return plain
 
@@ -38,14 +40,14 @@ def resident(cls: type[Resident], memory: Memory, shape: Sequence[int], dtype: A
 def _run(device: Device) -> Iterator[Run]:
     with device.lock:
         try:
-            yield Run(device, Caches(), {}, can_fail=False)
+            yield Run(device, _caches, {}, can_fail=False)
         finally:
             device.discard()
 
 
 def upload(device: Device, array: Any) -> Memory:
     with device.lock:
-        data = as_bytes(array)
+        data = as_bytes(array, device.limits)
         memory = device.allocate(data.size)
         device.write(memory, data)
         device.submit()

@@ -6,14 +6,15 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from indexfuse._errors import DeviceError
-from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
+from indexfuse.backends.gpu.device import CLEAN, OPENED, Bindings, Bytes, Limits, Memory
 from indexfuse.backends.gpu.exclusion import DeviceLock, once
 from indexfuse.backends.gpu.shader import Shader, long_divisions
+from indexfuse.backends.gpu.transfer import upload
 from indexfuse.backends.vulkan.operations import needs_float64
 from indexfuse.backends.vulkan.wgsl import WORKGROUP, Source, print_shader, texture_format
 from indexfuse.ir.expr import walk
@@ -25,14 +26,11 @@ _UNIFORM_BYTES, _UNIFORM_ALIGNMENT = 1 << 16, 256
 _KEPT_BIND_GROUPS = 256
 _NATIVE_DIVISIONS, _EMULATED_DIVISIONS = 96, 12  # in one shader; lavapipe then takes seconds to compile it
 
-OPENED: "WeakSet[VulkanDevice]" = WeakSet()
-
 
 def _abandon(adapters: list[Any]) -> None:
     """A forked child lacks the driver's threads. It must release nothing, and skip the driver's exit handlers."""
-    handles = adapters, [(device, list(device._pipelines.values())) for device in OPENED]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handles))
-    OPENED.clear()
+    devices = [(device, list(device._pipelines.values())) for device in OPENED if isinstance(device, VulkanDevice)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((adapters, devices)))
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
         libc.on_exit(libc._exit, None)  # it runs once Python has shut down, before all that were registered earlier
@@ -117,6 +115,7 @@ class VulkanDevice:
         }
         features = ["shader-int64"] * limits.int64 + ["shader-f64"] * limits.float64
         self.handle = adapter().request_device_sync(required_features=features, required_limits=required)
+        self.queue: Hashable = self.handle.queue
         self._pipelines: WeakValueDictionary[Source, _Pipeline] = WeakValueDictionary()
         self._bind_groups: OrderedDict[Hashable, Any] = OrderedDict()
         self._returned: deque[_Part] = deque()  # filled by the garbage collector, from any thread
@@ -126,6 +125,7 @@ class VulkanDevice:
         self._uniforms: list[bytearray] = []
         self._encoder: Any = None
         self._pass: Any = None
+        self.deferred = upload(self, CLEAN)
         OPENED.add(self)
 
     def _take(self, key: Hashable, nbytes: int, create: Callable[[], tuple[Any, Any]]) -> _Part:
@@ -145,7 +145,7 @@ class VulkanDevice:
             self._parts.difference_update(self._idle)
             self._idle.clear()
             self._bind_groups.clear()
-            self.handle.queue.on_submitted_work_done_sync()  # memory is freed only when no work uses it
+            self.wait()  # memory is freed only when no work uses it
             return self._take(key, nbytes, create)
         return part
 
@@ -280,6 +280,9 @@ class VulkanDevice:
                 piece.place, used, done = used, used + piece.padded, done + piece.result.size
                 batches[-1].append(piece)
         return batches
+
+    def wait(self) -> None:
+        self.handle.queue.on_submitted_work_done_sync()
 
     def discard(self) -> None:
         if self._encoder:

@@ -36,7 +36,7 @@ def print_shader(shader: Shader, bindings: Bindings, limits: Limits) -> Source:
     dialect = _Wgsl(shader, bindings, limits)
     body = print_body(shader, dialect)
     declarations, resources = dialect.declarations()
-    failed = " || atomicLoad(&status[0]) != 0xffffffffu" * bindings.after_commit
+    failed = " || atomicLoad(&status[0]) != 0xffffffffu" * bindings.guarded
     checks = find(shader.exprs(), "require")
     main = [
         f"@compute @workgroup_size({WORKGROUP})",

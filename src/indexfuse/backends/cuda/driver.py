@@ -1,0 +1,67 @@
+"""The CUDA driver and NVRTC, through NVIDIA's bindings, with their statuses as exceptions."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+from indexfuse._errors import DeviceError
+from indexfuse.backends.gpu.exclusion import once
+
+
+def _bindings(name: str) -> Any:
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise DeviceError("CUDA needs cuda-bindings and NVRTC. Install indexfuse with its `cuda` extra.") from error
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    """Every function gives a status, then its results. This gives the first of those, if there is one."""
+    status, *results = returned
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise MemoryError("Unable to allocate memory on the CUDA device")
+    if status.value:
+        raise DeviceError(f"A CUDA call failed with {status.name}.")
+    return results[0] if results else None
+
+
+@once
+def driver() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    api = _bindings("driver")
+    try:
+        checked(api.cuInit(0))
+    except RuntimeError as error:  # with no driver the bindings raise, where they would otherwise give a status
+        raise DeviceError(f"No CUDA device can be used. It takes an NVIDIA GPU and its driver. {error}") from error
+    return api
+
+
+@cache
+def _architectures() -> list[int]:
+    try:
+        return list(checked(_bindings("nvrtc").nvrtcGetSupportedArchs()))
+    except RuntimeError as error:
+        raise DeviceError("NVRTC was not found. Install indexfuse with its `cuda` extra.") from error
+
+
+def machine_code(source: str, architecture: int) -> bytes:
+    """A cubin. For a GPU that NVRTC does not know it is PTX, which the driver compiles."""
+    nvrtc, known = _bindings("nvrtc"), [number for number in _architectures() if number <= architecture]
+    if not known or architecture < 70:
+        raise DeviceError(f"This GPU, of compute capability {architecture / 10}, is too old for indexfuse or NVRTC.")
+    prefix, kind = ("sm", "CUBIN") if architecture in known else ("compute", "PTX")
+    options = [f"--gpu-architecture={prefix}_{max(known)}".encode(), b"--std=c++17"]
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0].value:
+            log = _output(nvrtc, "ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            raise DeviceError(f"NVRTC could not compile a kernel:\n{log}")
+        return _output(nvrtc, kind, program)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _output(nvrtc: Any, kind: str, program: Any) -> bytes:
+    data = bytes(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+    checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, data))
+    return data

@@ -1,0 +1,113 @@
+"""The CUDA C dialect: a whole kernel, which NVRTC or nvcc compiles with no header and no option.
+
+Its one parameter is a struct: an address for each slot, then that of the status if it reports, then the uniforms'
+words. Each address is a multiple of 16. It is launched along x, in blocks of BLOCK threads.
+"""
+
+from functools import cache
+from importlib.resources import files
+
+from indexfuse.backends.cuda import operations
+from indexfuse.backends.cuda.operations import from_bits, stored_name, type_name
+from indexfuse.backends.gpu.addressing import TEXEL
+from indexfuse.backends.gpu.device import Bindings, Limits
+from indexfuse.backends.gpu.printer import print_body
+from indexfuse.backends.gpu.shader import Shader
+from indexfuse.ir.dtypes import DType
+from indexfuse.ir.expr import Expr, find
+
+BLOCK = 256
+KERNEL_NAME = "indexfuse_kernel"
+
+LIMITS = Limits(
+    page_bytes=2**62,
+    buffers=2**31,
+    int64=True,
+    float64=True,
+    elements=2**38 - 1,  # one launch has up to 2**31 - 1 blocks
+    iterations=None,
+    pointers=True,
+    vector_bytes=16,
+    warp=32,
+    wide_atomics=True,
+    math_library=True,
+)
+
+_ATOMICS = {"add": "Add", "subtract": "Add", "minimum": "Min", "maximum": "Max"} | {
+    f"bitwise_{op}": op.title() for op in ("and", "or", "xor")
+}
+
+
+@cache
+def prelude() -> str:
+    return files(__package__).joinpath("prelude.cuh").read_text()
+
+
+def print_kernel(shader: Shader, bindings: Bindings, name: str = KERNEL_NAME) -> str:
+    """`shader` is addressed and narrowed. Kernels with different names can share one `prelude()`."""
+    return prelude() + "\n" + print_function(shader, bindings, name)
+
+
+def print_function(shader: Shader, bindings: Bindings, name: str) -> str:
+    checks, status = bool(find(shader.exprs(), "require")), f"(u32 *)call.memory[{len(bindings.slots)}]"
+    fields = [f"char *memory[{count}];" for count in [len(bindings.slots) + bindings.reports] if count]
+    lines = [
+        f"struct {name}_call {{ {' '.join(fields)} u32 words[{bindings.uniform_words}]; }};",
+        f'extern "C" __global__ void __launch_bounds__({BLOCK}) {name}(const {name}_call call) {{',
+        f"  const u64 number = (u64)blockIdx.x * {BLOCK} + threadIdx.x;",
+        "  if (number >= ((u64)call.words[0] << 32 | call.words[1])) return;",
+        *[f"  if (*{status} < call.words[2]) return;"] * bindings.guarded,
+        f"  const {type_name(shader.grid[0].dtype)} thread = number;",
+        *["  Failure failure;"] * checks,
+        *print_body(shader, _Cuda(bindings)),
+        *[f"  failure.report({status}, call.words[2], call.words[3], number);"] * checks,
+        "}",
+    ]
+    return "\n".join([*lines, ""])
+
+
+class _Cuda:
+    def __init__(self, bindings: Bindings) -> None:
+        self._bindings = bindings
+
+    def declare(self, name: str, dtype: DType, value: str, *, changes: bool = False) -> str:
+        return f"{'const ' * (not changes)}{'auto' if dtype is TEXEL else type_name(dtype)} {name} = {value};"
+
+    def expression(self, expr: Expr, args: list[str]) -> str:
+        op, dtype = expr.op, expr.dtype
+        if op == "const":
+            return operations.literal(expr.value, dtype)
+        if op == "uniform":
+            low, high = (f"call.words[{self._bindings.uniforms[expr] + k}]" for k in range(2))
+            return from_bits(f"((u64){high} << 32 | {low})" if dtype.bits == 64 else low, dtype)
+        if op in ("load", "vector"):
+            return f"*{self._address(expr, args)}"
+        if op == "lane":
+            return f"{args[0]}.lane[{args[1]}]"
+        if op == "lanes":
+            return f"Vector<{stored_name(expr.args[0].dtype)}, {len(args)}>{{{{{', '.join(args)}}}}}"
+        if op == "require":
+            return f"failure.require({args[0]}, {expr.value.number}, {args[1]}, {args[2]})"
+        if op == "select":
+            return "{} ? {} : {}".format(*args)
+        if op == "cast":
+            return operations.cast(args[0], expr.args[0].dtype, dtype)
+        if op == "bitcast":
+            return f"bitcast<{stored_name(dtype)}>(({stored_name(expr.args[0].dtype)}){args[0]})"
+        if op in ("neighbour", "rank", "tally"):
+            return f"{op}({', '.join(args)})"
+        return operations.TEMPLATES[expr.args[0].dtype][op].format(*args)
+
+    def _address(self, access: Expr, args: list[str], element: str | None = None) -> str:
+        element = element or stored_name(access.value.dtype)
+        address = f"(({element} *)call.memory[{self._bindings.slot_of[access.value]}] + {args[0]})"
+        return f"(Vector<{element}, {access.args[1].value}> *){address}" if access.op == "vector" else address
+
+    def store(self, target: Expr, args: list[str], value: str, atomic: str | None) -> str:
+        if not atomic:
+            return f"*{self._address(target, args)} = {value};"
+        dtype = target.dtype
+        # CUDA has most 64-bit atomics only for the unsigned type.
+        element = f"u{dtype.bits}" if dtype.is_integer and atomic not in ("minimum", "maximum") else type_name(dtype)
+        operand = f"{'-' * (atomic == 'subtract')}({element}){value}"
+        return f"atomic{_ATOMICS[atomic]}({self._address(target, args, element)}, {operand});"

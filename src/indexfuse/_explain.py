@@ -26,7 +26,7 @@ from indexfuse.trace.tracer import Trace
 
 @dataclass(frozen=True)
 class ExplainedKernel:
-    source: str = field(repr=False)  # LLVM IR or WGSL
+    source: str = field(repr=False)  # LLVM IR, WGSL or CUDA C
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,7 @@ class Explanation:
         return self._text
 
 
-def explain(traced: Trace, device: str) -> Explanation:
+def explain(traced: Trace, device: str, deterministic: bool) -> Explanation:
     plan = _pipeline.schedule(traced.graph, device)
     printer = Printer({param.value.number: param.value.name for param in traced.examples})
     sizes = _Sizes(traced.examples)
@@ -49,7 +49,9 @@ def explain(traced: Trace, device: str) -> Explanation:
         notes = {step: f" ({_strategy(emitted[step][0])})" for step in launches}
         sources, peak, shaders = [emitted[step][1] for step in launches], sizes.peak(plan), []
     else:
-        dispatches, peak = _rehearse(traced, plan, device, sizes)
+        dispatches, peak = _rehearse(
+            traced, Program(plan, traced.signature, Options(None, deterministic)), device, sizes
+        )
         notes, sources = dict.fromkeys(launches, ""), [source for source, _ in dispatches]
         shaders = [
             f"Shaders on {device}: threads of each",
@@ -75,10 +77,10 @@ def explain(traced: Trace, device: str) -> Explanation:
     return Explanation(list(map(ExplainedKernel, sources)), peak, "\n".join(lines))
 
 
-def _rehearse(traced: Trace, plan: Plan, device: str, sizes: "_Sizes") -> tuple[list[tuple[str, int]], int]:
+def _rehearse(traced: Trace, program: Program, device: str, sizes: "_Sizes") -> tuple[list[tuple[str, int]], int]:
     rehearsal = rehearsal_for(device, traced.signature)
     known = {param: v.ctypes.data if isinstance(v, np.ndarray) else v for param, v in traced.examples.items()}
-    peak = rehearsal.play(Program(plan, traced.signature, Options()), known, traced.arrays, sizes.value)
+    peak = rehearsal.play(program, known, traced.arrays, sizes.value)
     return rehearsal.dispatches, peak
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
 from indexfuse import _pipeline
-from indexfuse._devices import check_name, device_for, gpu
+from indexfuse._devices import check_name, device_for
 from indexfuse._errors import TraceError
 from indexfuse._explain import Explanation, explain
-from indexfuse._failures import Checks, deferred
+from indexfuse._failures import Checks
 from indexfuse._recompiling import RecompileWatch
 from indexfuse.backends.cpu import _native
 from indexfuse.trace.arguments import is_array
@@ -52,10 +52,12 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         def __getattr__(self, name: str) -> Any:
             return self.args[0] if name == "__self__" else getattr(self.func, name)
 
-    def __init__(self, function: Callable[P, R], device: str | None = None, errors: str = "raise") -> None:
+    def __init__(
+        self, function: Callable[P, R], device: str | None = None, errors: str = "raise", deterministic: bool = True
+    ) -> None:
         super().__init__(function)
         functools.update_wrapper(self, function, updated=())
-        self._device, self._errors = device, errors
+        self._device, self._errors, self._deterministic = device, errors, deterministic
         code = getattr(function, "__code__", None)
         definition = describe_line(code, code.co_firstlineno) if code else ""
         self._watch = RecompileWatch(getattr(function, "__name__", "A function"), definition)
@@ -80,7 +82,7 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
             traced = self._trace(args, kwargs)
             if traced.error:
                 raise traced.error
-            return explain(traced, device_for(traced.signature, self._device))
+            return explain(traced, device_for(traced.signature, self._device), self._deterministic)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         specialise = len(self._short_axes[_types_of(args)]) < _MAX_SPECIALISED
@@ -102,9 +104,7 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
                 # NumPy would have met a bad index on an earlier line first.
                 failure = self._first_failure(checks, args, kwargs)
                 raise checks.error(*failure) if failure else traced.error
-            defers = self._errors == "defer" and device != "cpu"
-            defer = functools.partial(deferred.add, gpu(device), checks) if defers else None
-            self._add(_pipeline.compile_call(traced.graph, traced.signature, device, defer, checks), args)
+            self._add(_pipeline.compile_call(checks, self._errors, self._deterministic), args)
             self._short_axes[_types_of(args)].add(traced.short_axes)
             if self._max_variants:
                 self._watch.note(traced)
@@ -144,7 +144,9 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
         found: Any = functools.reduce(
             lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(self.__module__)
         )
-        return name if found is self else (type(self), (self._function, self._device, self._errors))
+        return (
+            name if found is self else (type(self), (self._function, self._device, self._errors, self._deterministic))
+        )
 
 
 class Operation(Jitted[P, R]):
@@ -174,9 +176,9 @@ def jit(f: Any = None, *, device: str | None = None, deterministic: bool = True,
     >>> ix.jit(lambda x, i: x[i] * 2)(np.arange(5), np.array([4, 0]))
     array([8, 0])
 
-    It runs where its arguments are. With `device="vulkan"`, arrays on the host are uploaded, and results and writes
-    are brought back. On a GPU, `errors="defer"` skips the wait for errors, which `ix.synchronize()` then raises.
-    Results repeat bit for bit, whatever `deterministic` is.
+    It runs where its arguments are. With `device="vulkan"` or `"cuda"`, host arrays are uploaded, and results and
+    writes are brought back. On a GPU, `errors="defer"` skips the wait for errors, which `ix.synchronize()` then raises.
+    Results repeat bit for bit, unless `deterministic=False` lets CUDA add floats with atomics.
     """
     if errors not in ("raise", "defer"):
         raise ValueError(f"errors must be 'raise' or 'defer', not {errors!r}")
@@ -184,9 +186,9 @@ def jit(f: Any = None, *, device: str | None = None, deterministic: bool = True,
     if f is None:
         return functools.partial(jit, device=device, deterministic=deterministic, errors=errors)
     if isinstance(f, staticmethod | classmethod):
-        return type(f)(Jitted(f.__func__, device, errors))
+        return type(f)(Jitted(f.__func__, device, errors, deterministic))
     if is_tracing():
         return f
     if not callable(f):
         raise TypeError(f"jit takes a function, not {type(f).__name__}")
-    return Jitted(f, device, errors)
+    return Jitted(f, device, errors, deterministic)

@@ -1,14 +1,32 @@
-"""The `device` fixture runs a test with `ix.jit` on the CPU, on Vulkan, and on Vulkan held to WebGPU's defaults."""
+"""The `device` fixture runs a test with `ix.jit` on the CPU, Vulkan, Vulkan held to WebGPU's defaults, and CUDA."""
 
 import os
+import zlib
 from functools import cache, partial
 
 import compare
+import cuda_simulator
 import pytest
 
 import indexfuse as ix
 from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.vulkan import device as vulkan_device
+
+CUDA_SAMPLE = 8  # one test of so many runs on CUDA by default
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cuda", action="store_true", help="run every test on CUDA, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_sampled_out(item):
+        on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+        return on_cuda and zlib.crc32(item.name.encode()) % CUDA_SAMPLE
+
+    if not config.getoption("all_cuda"):
+        config.hook.pytest_deselected(items=list(filter(is_sampled_out, items)))
+        items[:] = [item for item in items if not is_sampled_out(item)]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,15 +52,26 @@ def vulkan(monkeypatch):
     return hold
 
 
-@pytest.fixture(params=["cpu", "vulkan", "webgpu_defaults"])
+@pytest.fixture
+def cuda():
+    """A GPU if there is one, and then it gives None. Else it gives the simulator's driver."""
+    driver = cuda_simulator.start()
+    yield driver
+    if driver:
+        faults, driver.faults = driver.faults, []
+        assert not faults and not driver.contexts, "\n".join(faults)
+
+
+@pytest.fixture(params=["cpu", "vulkan", "webgpu_defaults", "cuda"])
 def device(request, monkeypatch):
     if request.param == "cpu":
         return "cpu"
-    hold = request.getfixturevalue("vulkan")
+    name = "cuda" if request.param == "cuda" else "vulkan"
+    hold = request.getfixturevalue(name)
     if request.param == "webgpu_defaults":
         hold()
-    monkeypatch.setattr(ix, "jit", partial(ix.jit, device="vulkan"))
-    return "vulkan"
+    monkeypatch.setattr(ix, "jit", partial(ix.jit, device=name))
+    return name
 
 
 @pytest.hookimpl(wrapper=True)

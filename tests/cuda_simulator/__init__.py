@@ -1,11 +1,11 @@
 """Runs the CUDA back end with no GPU: its own source and device class, on a driver that is ours."""
 
-import os
 import tempfile
 from functools import cache
 
 import indexfuse as ix
 from cuda_simulator.driver import Driver
+from cuda_simulator.kernels import IS_SANITIZED
 from indexfuse.backends.cuda import device
 from indexfuse.backends.cuda.driver import machine_code
 
@@ -13,7 +13,7 @@ from indexfuse.backends.cuda.driver import machine_code
 @cache
 def _compiled(source, architecture):
     """NVRTC must accept it, but it is the source that runs."""
-    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+    if not IS_SANITIZED:
         assert machine_code(source, architecture).startswith(b"\x7fELF")
     return source.encode()
 

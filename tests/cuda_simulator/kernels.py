@@ -10,6 +10,7 @@ from pathlib import Path
 from indexfuse.backends.cuda.source import KERNEL_NAME, prelude
 
 HERE = Path(__file__).parent
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 
 
@@ -36,7 +37,7 @@ class Builder:
 
     def __init__(self, folder):
         self._folder, self._numbers, self._waiting = Path(folder), count(), []
-        self._options = SANITIZERS if "libasan" in os.environ.get("LD_PRELOAD", "") else []
+        self._options = SANITIZERS if IS_SANITIZED else ["-nostdlib"]
         self._runtime = self._folder / "libcuda.so.1"
         options = ["-O1", "-shared", "-fPIC", "-fcf-protection=none", "-Wl,-soname,libcuda.so.1"]
         subprocess.run(["gcc", *options, HERE / "runtime.c", "-o", self._runtime], check=True)
@@ -63,7 +64,7 @@ class Builder:
         path = self._folder / f"{next(self._numbers)}.so"
         options = ["-O0", "-pipe", "-shared", "-fPIC", "-w", "-Wno-narrowing", "-ffp-contract=off", *self._options]
         command = ["gcc", *options, "-include", HERE / "shim.h", "-xc++", "-", "-xnone", self._runtime, "-o", path]
-        subprocess.run([*command, "-nostdlib"], input="\n".join(parts), text=True, check=True)
+        subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, input="\n".join(parts), text=True, check=True)
         library = ctypes.CDLL(path)
         for number, kernel in enumerate(kernels):
             kernel.function = library[f"run_kernel{number}"]

@@ -21,7 +21,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_sampled_out(item):
-        on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        on_cuda = params.get("device") == "cuda" or params.get("put") == ("cuda", None)
         return on_cuda and zlib.crc32(item.name.encode()) % CUDA_SAMPLE
 
     if not config.getoption("all_cuda"):

@@ -12,14 +12,14 @@ from test_indexing import KEYS
 
 import indexfuse as ix
 
-PLACES = [("cpu", None), *[("vulkan", layout) for layout in ("buffer", "channels", "width", "height")]]
+PLACES = [("cpu", None), ("cuda", None), *[("vulkan", layout) for layout in ("buffer", "channels", "width", "height")]]
 
 
 @pytest.fixture(params=PLACES, ids=lambda place: place[1] or place[0])
 def put(request):
     device, layout = request.param
-    if device == "vulkan":
-        request.getfixturevalue("vulkan")
+    if device != "cpu":
+        request.getfixturevalue(device)
     return lambda x: ix.asarray(np.array(x), device, layout)
 
 

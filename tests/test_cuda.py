@@ -79,6 +79,12 @@ def test_rows_move_sixteen_bytes_at_a_time(dtype):
         assert [int(lanes) * int(bits) for lanes, bits in widths].count(128) == 1, ptx
 
 
+def test_nvrtc_fuses_and_approximates_nothing():
+    [kernel] = on_cuda(lambda a, b: np.sqrt(a * b + a) / b).explain(seq(3), seq(3)).kernels
+    ptx = machine_code(kernel.source, 999).decode()
+    assert set(re.findall(r"\b(?:fma|mul|div|sqrt)[.\w]*\.f32", ptx)) == {"mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
+
+
 def test_vectors_narrow_with_the_alignment():
     x, double = seq(6, 48), ix.jit(lambda x: x * 2)
     resident = put(x)
@@ -130,7 +136,7 @@ def test_reductions_use_warps_unless_rows_are_read_together():
 @pytest.mark.parametrize("ufunc", [np.add, np.subtract, np.maximum], ids=lambda ufunc: ufunc.__name__)
 def test_updates_that_crowd_into_a_few_slots(ufunc):
     jitted, rng = on_cuda(lambda out, index, values: ufunc.at(out, index, values)), np.random.default_rng(0)
-    for lengths in [(31, 32, 33, 1, 63, 64, 65), (1024,), (5, 1024, 2047, 1025), (3, 70_000, 40)]:
+    for lengths in [(31, 32, 33, 1, 127, 128, 129, 160), (1024,), (5, 1024, 2047, 1025), (3, 70_000, 40)]:
         index = rng.permutation(np.repeat(np.arange(len(lengths)) * 100, lengths))
         check(jitted, np.ones(700, "f4"), index, rng.integers(-50, 50, len(index)).astype("f4"))
 

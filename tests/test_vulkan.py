@@ -250,7 +250,9 @@ f = ix.jit(lambda x: x + 1, device="vulkan")
 print(ix.devices(), "@compute" in f.explain(np.ones(3, "f4")).kernels[0].source)
 f(np.ones(3, "f4"))
 """
-    result = python(["-c", code], VK_ICD_FILENAMES="/nonexistent", VK_DRIVER_FILES="/nonexistent")
+    result = python(
+        ["-c", code], VK_ICD_FILENAMES="/nonexistent", VK_DRIVER_FILES="/nonexistent", CUDA_VISIBLE_DEVICES=""
+    )
     assert result.stdout == "['cpu'] True\n"
     assert "DeviceError: No Vulkan driver" in result.stderr and "mesa-vulkan-drivers" in result.stderr
 

@@ -11,12 +11,14 @@ import numpy as np
 
 from indexfuse._devices import check_name, gpu
 from indexfuse._errors import TraceError
+from indexfuse._foreign import is_foreign
 from indexfuse._jit import Operation
 from indexfuse.backends.cpu import _native
+from indexfuse.backends.cuda import libraries
 from indexfuse.backends.gpu import transfer
 from indexfuse.backends.gpu.textures import LAYOUTS
 from indexfuse.ir.dtypes import BY_NAME
-from indexfuse.ir.signature import Resident
+from indexfuse.ir.signature import Resident, device_of
 from indexfuse.trace.arguments import ARRAY_TYPES
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS
 from indexfuse.trace.protocols import call
@@ -119,6 +121,8 @@ class Array(_native.ArrayBase, Resident):
         return self._shared().__dlpack_device__()
 
     def _shared(self) -> Any:
+        if self._device == "cuda":
+            return libraries.export(self._host, self._memory)
         if self._memory is not None:
             raise BufferError(f"An array on {self._device} cannot be shared through DLPack. Call .numpy() for a copy.")
         return self._host
@@ -186,6 +190,9 @@ def asarray(x: Any, device: str = "cpu", layout: str | None = None) -> Array:
     check_name(device)
     if layout not in (None, *(LAYOUTS if device == "vulkan" else ["buffer"])):
         raise ValueError(f"layout must be 'buffer' or, on Vulkan, one of {LAYOUTS[1:]}, not {layout!r}")
+    if is_foreign(x) and device_of(x) == "cuda":
+        window, memory = libraries.adopt(x)
+        x = Array._wrap(window, memory, "cuda") if window.size else np.empty(window.shape, window.dtype)
     if isinstance(x, Array) and x.device == device:
         if layout in (None, x.layout):
             return x
@@ -204,8 +211,7 @@ def asarray(x: Any, device: str = "cpu", layout: str | None = None) -> Array:
 def _on_host(x: Any) -> Any:
     if isinstance(x, np.ndarray) and type(x) not in ARRAY_TYPES:
         raise TypeError(f"x is a {type(x).__name__}, whose rules differ from ndarray's. Pass np.asarray(x).")
-    is_foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray | Array)
-    array = np.from_dlpack(x) if is_foreign else np.asarray(x)[...]
+    array = np.from_dlpack(x) if is_foreign(x) else np.asarray(x)[...]
     if array.dtype.name not in BY_NAME:
         raise TypeError(f"x has the dtype {array.dtype}. Use a bool, integer or real floating dtype.")
     return array

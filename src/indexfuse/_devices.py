@@ -1,6 +1,7 @@
 """The devices that code can run on, and the CPU's threads."""
 
 import os
+import sys
 from contextlib import suppress
 
 from indexfuse._errors import DeviceError
@@ -11,7 +12,7 @@ from indexfuse.backends.gpu.device import Device, Limits
 from indexfuse.backends.gpu.rehearsal import Rehearsal
 from indexfuse.backends.vulkan import device as vulkan
 from indexfuse.backends.vulkan.wgsl import print_shader
-from indexfuse.ir.signature import Signature
+from indexfuse.ir.signature import Argument, Signature
 
 
 def devices() -> list[str]:
@@ -53,9 +54,18 @@ def device_for(signature: Signature, requested: str | None) -> str:
     for argument in signature.arguments:
         lookup = signature.lookups[argument.lookup]
         is_placed_data = argument.is_data and away.is_data and issubclass(lookup.expected[0], _native.ArrayBase)
+        are_tensors = all(_is_tensor(signature, each) for each in (argument, away))
+        if argument.device == "cpu" and argument.is_data and are_tensors:
+            raise TypeError(f"{name} is on {away.device} but {lookup.name} is on the CPU. Move it with .to().")
         if argument.device != away.device and (is_placed_data or argument.device != "cpu"):
             raise TypeError(f"{name} is on {away.device} but {lookup.name} is on {argument.device}. Use ix.asarray.")
     return away.device
+
+
+def _is_tensor(signature: Signature, argument: Argument) -> bool:
+    return "torch" in sys.modules and issubclass(
+        signature.lookups[argument.lookup].expected[0], sys.modules["torch"].Tensor
+    )
 
 
 def set_num_threads(n: int) -> None:

@@ -8,10 +8,11 @@ from indexfuse._devices import gpu
 from indexfuse._failures import Checks
 from indexfuse.backends.cpu import _native
 from indexfuse.backends.cpu.program import build_variant
+from indexfuse.backends.cuda import libraries
 from indexfuse.backends.gpu.program import Options, Program
 from indexfuse.ir.graph import Graph
 from indexfuse.ir.plan import Plan, verify
-from indexfuse.ir.signature import Make, Output, Signature
+from indexfuse.ir.signature import Make, Output, Resident, Signature
 from indexfuse.schedule.planner import plan
 from indexfuse.schedule.tuning import Tuning
 
@@ -30,9 +31,12 @@ def _variant(planned: Plan, signature: Signature, device: str, options: Options,
         return build_variant(planned, signature, owner)
     program = Program(planned, signature, options)
     words = (0, 0, len(signature.params))
-    return _native.Variant(
-        signature.lookups, (), words, program.applies, partial(program.run, gpu(device)), owner, (), None
+    has_foreign = any(
+        argument.device == "cuda" and not issubclass(signature.lookups[argument.lookup].expected[0], Resident)
+        for argument in signature.arguments
     )
+    run = partial(libraries.run, program) if has_foreign else partial(program.run, gpu(device))
+    return _native.Variant(signature.lookups, (), words, program.applies, run, owner, (), None)
 
 
 def compile_call(checks: Checks, errors: str, deterministic: bool) -> _native.Variant:

@@ -4,6 +4,8 @@ A stream does nothing until something waits for it, so a missing wait gives wron
 rules fails the call, and is noted in `faults`.
 """
 
+# ruff: noqa: N802
+
 import ctypes
 import inspect
 import threading
@@ -93,9 +95,6 @@ class Driver:
 
     def cuInit(self, flags: c_uint):
         assert flags == 0
-
-    def cuDriverGetVersion(self, version):
-        _give(version, 13000, c_int)
 
     def cuDeviceGetCount(self, result):
         _give(result, 2, c_int)

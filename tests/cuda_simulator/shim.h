@@ -15,7 +15,7 @@ void *memcpy(void *, const void *, unsigned long);
 #define BINARY(name) float name##f(float, float); double name(double, double);
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(cbrt) UNARY(sqrt)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asin) UNARY(acos) UNARY(atan)
-UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(fabs)
+UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(fabs) UNARY(erf)
 BINARY(hypot) BINARY(atan2) BINARY(fmod) BINARY(pow)
 float fmaf(float, float, float); double fma(double, double, double);
 

@@ -16,13 +16,12 @@ import numpy as np
 from indexfuse._errors import DeviceError
 from indexfuse.backends.cuda import source
 from indexfuse.backends.cuda.driver import checked, driver, machine_code
-from indexfuse.backends.gpu.device import CLEAN, OPENED, Bindings, Bytes, Limits, Memory
+from indexfuse.backends.gpu.device import ALIGNMENT, CLEAN, OPENED, Bindings, Block, Bytes, Limits, Memory
 from indexfuse.backends.gpu.exclusion import DeviceLock, once
 from indexfuse.backends.gpu.shader import Shader
 from indexfuse.backends.gpu.transfer import upload
 
 OWN_STREAM = 1  # the legacy default stream, as both the driver and DLPack number it
-ALIGNMENT = 16
 _POOL_BYTES = 1 << 30  # that stay with the pool when they are idle
 
 # A short upload travels in a launch's parameter. Unlike a copy from the host, that never waits and can be captured.
@@ -33,11 +32,6 @@ extern "C" __global__ void {source.KERNEL_NAME}(const __grid_constant__ {source.
   for (unsigned k = threadIdx.x; k < call.count; k += {source.BLOCK}) call.target[k] = call.bytes[k];
 }}
 """
-
-
-class Block(NamedTuple):
-    address: int
-    owner: Any  # the memory lasts as long as this does
 
 
 Allocator = Callable[[int], Block]
@@ -84,7 +78,7 @@ class CudaDevice:
         self._kernels: dict[str, Any] = {}  # never unloaded, as a captured graph may still launch them
         self._freed: deque[Any] = deque()
         self._stream, self._capturing = OWN_STREAM, False
-        self._allocator: Allocator = self._from_pool
+        self._allocator: Allocator = self.from_pool
         self._commands: list[_Command] = []
         self._taken: list[tuple[weakref.ref[Memory], int, Block]] = []  # since the last submit
         self.deferred = upload(self, CLEAN)
@@ -104,23 +98,28 @@ class CudaDevice:
             self._api.cuCtxPopCurrent()
 
     @contextmanager
-    def working_on(self, stream: int, allocator: Allocator) -> Iterator[None]:
+    def working_on(self, stream: int, allocator: Allocator, *, waits: bool) -> Iterator[None]:
         """Meanwhile work goes to the caller's stream, and memory comes from an allocator that keeps its order."""
         with self.lock:
-            before, stream = (self._stream, self._allocator, self._capturing), stream or OWN_STREAM
-            capturing = False
+            before, capturing = (self._stream, self._allocator, self._capturing), False
             if stream != OWN_STREAM:
                 with self._current() as api:
                     capturing = bool(checked(api.cuStreamIsCapturing(stream)).value)
+            if capturing and waits:
+                raise DeviceError("A CUDA graph takes the arrays of one library. Convert the others beforehand.")
             try:
                 self._stream, self._allocator, self._capturing = stream, allocator, capturing
                 yield
+                if waits:
+                    with self._current() as api:
+                        checked(api.cuStreamSynchronize(stream))
             finally:
                 self._stream, self._allocator, self._capturing = before
 
     def order(self, earlier: int, later: int) -> None:
         """What the stream `later` is given from now on waits for all that `earlier` has."""
-        if (earlier or OWN_STREAM) != (later or OWN_STREAM):
+        earlier, later = earlier or OWN_STREAM, later or OWN_STREAM
+        if earlier != later:
             with self._current() as api:
                 event = checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
                 try:
@@ -129,7 +128,7 @@ class CudaDevice:
                 finally:
                     api.cuEventDestroy(event)
 
-    def _from_pool(self, nbytes: int) -> Block:
+    def from_pool(self, nbytes: int) -> Block:
         """Our own pool, as the default one gives its memory back at every wait, and is not ours to tune."""
         with self._current() as api:
             if self._pool is None:

@@ -6,7 +6,7 @@ from indexfuse.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, U
 from indexfuse.ir.operations import ELEMENTARY, OPERATIONS
 
 _OPERATORS = {op: f"{{0}} {operation.symbol} {{1}}" for op, operation in OPERATIONS.items() if operation.symbol}
-_LIBRARY = {op: op.replace("arc", "a") for op in (*ELEMENTARY, "sqrt", "floor", "ceil", "trunc", "rint", "fmod")}
+_LIBRARY = {op: op.replace("arc", "a") for op in (*ELEMENTARY, "erf", "sqrt", "floor", "ceil", "trunc", "rint", "fmod")}
 _LIBRARY |= {"power": "pow", "absolute": "fabs", "multiply_add": "fma"}
 _OPERAND_COUNTS = {"hypot": 2, "arctan2": 2, "fmod": 2, "power": 2, "multiply_add": 3}
 

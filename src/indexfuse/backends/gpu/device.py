@@ -15,6 +15,8 @@ from indexfuse.ir.kernel import Buffer
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
+ALIGNMENT = 16
+
 # Every shader's uniforms start with these words: the high and the low half of the thread count, the dispatch's number
 # in its call, and the one thread that may report a failure, or NONE. WGSL relies on the first being zero.
 HEADER_WORDS = 4
@@ -57,6 +59,19 @@ class Memory:
     dtype: DType | None = None
     address: int = 0  # where the host's description of an ix.Array has it start
     writes: int = 0  # calls that wrote it
+
+
+class Block(NamedTuple):
+    """The one part of a Memory on a device with pointers."""
+
+    address: int  # a multiple of ALIGNMENT
+    owner: Any  # the memory lasts as long as this does
+
+
+def borrowed(address: int, owner: Any) -> Memory:
+    """Around another library's array. Offsets into it may be negative."""
+    start = address - address % ALIGNMENT
+    return Memory(0, [Block(start, owner)], address=start)
 
 
 class Slot(NamedTuple):

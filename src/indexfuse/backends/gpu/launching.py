@@ -95,7 +95,7 @@ def _reach(buffer: Buffer) -> Expr:
     """A bound on the magnitude of its offsets."""
     steps = [build.apply("absolute", step) for step in steps_of(buffer)]
     lasts = [build.maximum(build.subtract(size, 1), 0) for size in buffer.shape]
-    return add_all([base_of(buffer), *map(build.multiply, lasts, steps)])
+    return add_all([build.apply("absolute", base_of(buffer)), *map(build.multiply, lasts, steps)])
 
 
 def pages_of(memory: Memory, within: Limits) -> int:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import repeat
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from indexfuse.backends.gpu.device import NONE, Device, Memory
+from indexfuse._errors import DeviceError
+from indexfuse.backends.gpu.device import NONE, Block, Device, Memory, borrowed
 from indexfuse.backends.gpu.lowering import lower
 from indexfuse.backends.gpu.runner import Caches, CheckFailedError, Placed, Run, new_texture
 from indexfuse.backends.gpu.transfer import as_bytes, resident, write_changes
@@ -19,7 +20,7 @@ from indexfuse.ir.dtypes import INDEX
 from indexfuse.ir.expr import Expr, Exprs, find
 from indexfuse.ir.kernel import Buffer, Kernel, dense_strides
 from indexfuse.ir.plan import Fill, Launch, Plan, buffers_of, exprs_of
-from indexfuse.ir.signature import Make, Output, Resident, Signature, host_array
+from indexfuse.ir.signature import Argument, Make, Output, Resident, Signature, host_array
 
 Failure = tuple[int, int, int]
 
@@ -31,9 +32,16 @@ class Options:
     lowest_thread: bool = False  # runs again, to report the failure that comes first
 
 
+class Library(Protocol):
+    """Makes another library's arrays over memory on the device."""
+
+    def fresh(self, block: Block, shape: tuple[int, ...], dtype: Any) -> Any: ...
+    def view(self, window: Any) -> Any: ...
+
+
 class Program:
     def __init__(self, plan: Plan, signature: Signature, options: Options) -> None:
-        self._signature, self._options, self._caches = signature, options, Caches()
+        self.signature, self._options, self._caches = signature, options, Caches()
         self._plan = plan = _with_dense_uploads(plan, {a.word for a in signature.arguments if a.device == "cpu"})
         self._steps = cache(partial(lower, plan, deterministic=options.deterministic))
         self.can_fail = bool(find([expr for step in plan.steps for expr in exprs_of(step)], "index", "require"))
@@ -50,34 +58,39 @@ class Program:
         self._fillable = {b for b in plan.results if b not in tables and len(writers[b]) == 1 and _fills(writers[b][0])}
         fields: Any = {f"word{k}": (param.dtype.numpy, 8 * k) for k, param in enumerate(signature.params)}
         self._frame = np.dtype(fields or [("unused", "i8")])
-        self._home = _home(signature)
+        self.home = _home(signature)
 
     def known(self, frame: bytes) -> Known:
-        return dict(zip(self._signature.params, np.frombuffer(frame.ljust(8), self._frame, 1).item(), strict=False))
+        return dict(zip(self.signature.params, np.frombuffer(frame.ljust(8), self._frame, 1).item(), strict=False))
 
     def applies(self, frame: bytes) -> bool:
         return bool(self._caches.evaluator(self._guard)(self.known(frame))[0])
 
-    def run(self, device: Device, found: Sequence[Any], frame: bytes) -> tuple[Any, Failure | None]:
-        """The return value, or the failure."""
+    def run(
+        self, device: Device, found: Sequence[Any], frame: bytes, library: Library | None = None
+    ) -> tuple[Any, Failure | None]:
+        """The return value, or the failure. `library` is that of `home`, unless that is an ix.Array."""
         with device.lock:
             try:
-                return self._attempt(device, found, frame, NONE), None
+                return self._attempt(device, found, frame, library, NONE), None
             except CheckFailedError as first:
                 if not self._options.lowest_thread:
                     return None, first.failure
                 try:
-                    self._attempt(device, found, frame, first.thread)
+                    self._attempt(device, found, frame, library, first.thread)
                 except CheckFailedError as lowest:
                     return None, lowest.failure
                 return None, first.failure
             finally:
                 device.discard()
 
-    def _attempt(self, device: Device, found: Sequence[Any], frame: bytes, reporter: int) -> Any:
+    def _attempt(
+        self, device: Device, found: Sequence[Any], frame: bytes, library: Library | None, reporter: int
+    ) -> Any:
         run = Run(device, self._caches, self.known(frame), can_fail=self.can_fail, reporter=reporter)
         results = self.record(run, found)
-        stay = {self._plan.results[o.source] for o in self._signature.outputs if o.make is Make.FRESH and self._home}
+        fresh = [output for output in self.signature.outputs if output.make is Make.FRESH]
+        stay = {self._plan.results[output.source] for output in fresh if self.home and (library or output.wrapper)}
         fetched = [buffer for buffer in self._plan.results if buffer not in stay]
         written = [(a, buffer) for a, buffer in self._arguments if buffer in self._written and a.device == "cpu"]
         memories = [results[buffer] for buffer in fetched] + [run.placed[buffer].memory for _, buffer in written]
@@ -88,22 +101,20 @@ class Program:
             data = run.finish([(memory, 0, memory.nbytes) for memory in memories])
         for (argument, buffer), contents in zip(written, data[len(fetched) :], strict=True):
             write_changes(host_array(found[argument.lookup]), run.originals[buffer], contents)
-        return self._return_value(run, found, results | dict(zip(fetched, data, strict=False)))
+        return self._return_value(run, found, results | dict(zip(fetched, data, strict=False)), library)
 
     def record(self, run: Run, found: Any) -> dict[Buffer, Any]:
         """All but the last submit. Gives the results' memory."""
-        first = next((a for a in self._signature.arguments if a.is_data and a.device != "cpu"), None)
-        layout = found[first.lookup]._memory.layout if first else "buffer"
-        arrays = {self._plan.results[o.source] for o in self._signature.outputs if o.make is Make.FRESH}
+        first = found[self.home.lookup] if self.home and self.home.is_data else None
+        layout = first._memory.layout if isinstance(first, Resident) else "buffer"
+        arrays = {self._plan.results[o.source] for o in self.signature.outputs if o.make is Make.FRESH}
         textured = arrays if layout != "buffer" else set()
         run.layouts, run.constant = dict.fromkeys(textured & self._fillable, layout), self._constant
         shadows = self._place_arguments(run, found)
         run.steps(self._steps(run.device.limits))
-        for texture in {
-            found[a.lookup]._memory for a, b in self._arguments if b in self._written and a.device != "cpu"
-        }:
-            if texture in shadows:
-                run.convert(shadows[texture], texture)
+        for texture, shadow in shadows.items():
+            if any(run.placed[buffer].memory is shadow for _, buffer in self._arguments if buffer in self._written):
+                run.convert(shadow, texture)
         results: dict[Buffer, Any] = {buffer: run.placed[buffer].memory for buffer in self._plan.results}
         for buffer in textured - self._fillable:
             if packed := new_texture(run.device, buffer.dtype, run.evaluate(buffer.shape), layout):
@@ -122,9 +133,11 @@ class Program:
                 keeps = argument.is_captured and buffer not in self._written
                 run.placed[buffer] = Placed(run.upload_once(buffer, data) if keeps else run.upload(data))
         for argument, buffer in self._arguments:
-            if argument.device != "cpu":
-                memory, description = found[argument.lookup]._memory, found[argument.lookup]._host
-                offset = run.known[self._signature.params[argument.word]] - memory.address
+            array, address = found[argument.lookup], run.known[self.signature.params[argument.word]]
+            if argument.device != "cpu" and not isinstance(array, Resident):
+                run.placed[buffer] = _in_place(run, array, address, buffer)
+            elif argument.device != "cpu":
+                memory, description, offset = array._memory, array._host, address - array._memory.address
                 memory.writes += buffer in self._written
                 is_whole = description.shape == memory.shape and description.flags.c_contiguous
                 if memory.dtype and (buffer in self._written or not is_whole):
@@ -132,9 +145,9 @@ class Program:
                 run.placed[buffer] = Placed(memory, offset)
         return shadows
 
-    def _return_value(self, run: Run, found: Sequence[Any], results: dict[Buffer, Any]) -> Any:
+    def _return_value(self, run: Run, found: Sequence[Any], results: dict[Buffer, Any], library: Library | None) -> Any:
         numbers, made = run.evaluate(self._plan.numbers), []
-        for output in self._signature.outputs:
+        for output in self.signature.outputs:
             if output.make in (Make.CONSTANT, Make.FOUND):
                 made.append(output.value if output.make is Make.CONSTANT else found[output.source])
             elif output.make is Make.CALL:
@@ -144,16 +157,20 @@ class Program:
             elif output.make is Make.NUMBERS:
                 made.append(numbers[output.first_number :][: output.rank])
             elif output.make is Make.VIEW:
-                made.append(_view(made[output.source], output, numbers[output.first_number :]))
+                made.append(_view(made[output.source], output, numbers[output.first_number :], library))
             else:
                 buffer = self._plan.results[output.source]
-                made.append(self._fresh(output, buffer, run.evaluate(buffer.shape), results[buffer]))
+                made.append(self._fresh(output, buffer, run.evaluate(buffer.shape), results[buffer], library))
         return made[-1]
 
-    def _fresh(self, output: Output, buffer: Buffer, shape: tuple[int, ...], contents: Any) -> Any:
+    def _fresh(
+        self, output: Output, buffer: Buffer, shape: tuple[int, ...], contents: Any, library: Library | None
+    ) -> Any:
+        if isinstance(contents, Memory) and library:
+            return library.fresh(contents.parts[0], shape, buffer.dtype.numpy)
         if isinstance(contents, Memory):
-            assert output.wrapper and self._home
-            return resident(output.wrapper, contents, shape, output.value, self._home)
+            assert output.wrapper and self.home
+            return resident(output.wrapper, contents, shape, output.value, self.home.device)
         array = contents.view(buffer.dtype.numpy).reshape(shape)
         if output.make is not Make.FRESH:
             return array[()] if output.make is Make.SCALAR else array.item()
@@ -161,17 +178,32 @@ class Program:
         return output.wrapper._wrap(array, None, "cpu") if output.wrapper else array
 
 
-def _home(signature: Signature) -> str | None:
-    """The GPU that results stay on. They return to the host if the data came from ix.Arrays there."""
-    arrays = [a for a in signature.arguments if issubclass(signature.lookups[a.lookup].expected[0], Resident)]
+def _in_place(run: Run, array: Any, address: int, buffer: Buffer) -> Placed:
+    """Of another library's array."""
+    if 0 in run.evaluate(buffer.shape):
+        return Placed(run.device.allocate(0))  # it may have no address
+    if address % buffer.dtype.itemsize:
+        raise DeviceError("A GPU cannot read an array that is not aligned to its elements. Pass a copy.")
+    memory = borrowed(address, array)
+    return Placed(memory, address - memory.address)
+
+
+def _home(signature: Signature) -> Argument | None:
+    """The array on a GPU that results are to be like. Without one they return to the host, where the data was."""
+    types = {argument: signature.lookups[argument.lookup].expected[0] for argument in signature.arguments}
+    has_resident = any(issubclass(cls, Resident) for cls in types.values())  # which ndarrays join
+    arrays = [argument for argument, cls in types.items() if not (has_resident and issubclass(cls, np.ndarray))]
     deciding = [argument for argument in arrays if argument.is_data] or arrays
-    return next((argument.device for argument in deciding if argument.device != "cpu"), None)
+    return next((argument for argument in deciding if argument.device != "cpu"), None)
 
 
-def _view(base: Any, output: Output, numbers: Sequence[int]) -> Any:
+def _view(base: Any, output: Output, numbers: Sequence[int], library: Library | None) -> Any:
     writeable, offset, *layout = numbers[: 2 + 2 * output.rank]
     shape, strides, array = layout[: output.rank], layout[output.rank :], host_array(base)
-    view = array_at(array.ctypes.data + offset * all(shape), array.dtype, shape, strides, array, bool(writeable))
+    place = array.ctypes.data + offset * all(shape), array.dtype, shape, strides, array
+    if library and not isinstance(base, np.ndarray | Resident):
+        return library.view(array_at(*place))
+    view = array_at(*place, bool(writeable))
     return type(base)._wrap(view, base._memory, base._device) if isinstance(base, Resident) else view
 
 

@@ -25,7 +25,7 @@ from indexfuse.backends.gpu.shader import (
     with_scratch,
 )
 from indexfuse.ir import build
-from indexfuse.ir.build import ONE, ZERO, add, cast, const, fold, less, loop, multiply, quot, subtract
+from indexfuse.ir.build import ONE, TRUE, ZERO, add, cast, const, fold, less, loop, multiply, quot, subtract
 from indexfuse.ir.dtypes import INDEX, INT64, DType
 from indexfuse.ir.expr import Expr, extent
 from indexfuse.ir.kernel import Kernel
@@ -34,6 +34,7 @@ from indexfuse.ir.polynomial import add_all, multiply_all
 _COMMUTING = ("add", "subtract", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
 _FAN_BITS = 5
 _FAN = 1 << _FAN_BITS  # of the tree
+_IN_ORDER = 128  # a segment this short has no tree, and so is rounded as NumPy rounds it
 
 
 def _commutes(kernel: Kernel, target: Expr) -> bool:
@@ -139,7 +140,7 @@ class Scatter:
         return steps
 
     def _in_a_tree(self, segment: Expr) -> list[Step]:
-        """A node combines `_FAN` aligned places, or nodes of the level below, if one segment holds them all.
+        """A node combines `_FAN` aligned places, or nodes of the level below, if one long segment holds them all.
 
         At each level, a segment's thread applies those of its nodes that have no parent.
         """
@@ -148,11 +149,15 @@ class Scatter:
         nodes, parents = (scratch(dtype, quot(entries, span), *map(extent, row)) for span in (_FAN, _FAN**2))
         first, end = position_in(self._starts, segment), position_in(self._starts, add(segment, 1))
 
+        def is_long(segment: Expr) -> Expr:
+            return less(add(position_in(self._starts, segment), _IN_ORDER), position_in(self._starts, add(segment, 1)))
+
         def level(span: Expr, value_of: Callable[[Expr], Expr], above: Callable[[Expr], Expr]) -> list[Step]:
             """Each node of this level spans so many places."""
             wider = multiply(span, _FAN)
             lowest, lowest_parent = build.ceil_quot(first, span), build.ceil_quot(first, wider)
             adopted = multiply(build.maximum(subtract(quot(end, wider), lowest_parent), 0), _FAN)
+            adopted = build.select(is_long(segment), adopted, 0)
 
             def orphan(step: Expr) -> Expr:
                 node = add(lowest, step)
@@ -160,16 +165,17 @@ class Scatter:
 
             count = subtract(subtract(quot(end, span), lowest), adopted)
             parent, child = loop("parent", quot(entries, wider)), loop("child", const(_FAN))
-            left, right = (
-                position_in(self._sorted_keys, add(multiply(parent, wider), k)) for k in (ZERO, subtract(wider, 1))
-            )
+            place = multiply(parent, wider)
+            owner, last_owner = (position_in(self._ends, add(place, k)) for k in (ZERO, subtract(wider, 1)))
             start = const(-0.0, dtype) if op == "add" and dtype.kind == "f" else build.identity(op, dtype)
             total = fold(
                 start, child, lambda sofar: build.apply(op, sofar, value_of(add(multiply(parent, _FAN), child)))
             )
-            is_whole = build.all_of(build.equal(left, right), less(left, self._keys))
+            is_live = less(position_in(self._sorted_keys, place), self._keys)
+            is_whole = build.all_of(build.equal(owner, last_owner), is_long(owner), is_live)
+            has_level = build.all_of(self._exists(segment), TRUE if span is ONE else is_long(segment))
             return [
-                self._updates(segment, first, count, orphan, self._exists(segment)),
+                self._updates(segment, first, count, orphan, has_level),
                 Shader((parent, *row), (Store(above(parent), total),), is_whole),
             ]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from indexfuse._jit import Operation
-from indexfuse.ir.signature import host_array
+from indexfuse.ir.signature import device_of, host_array
 from indexfuse.torch.tensor import TracedTensor
 from indexfuse.trace.differentiation import cotangents
 from indexfuse.trace.protocols import contents_of
@@ -61,7 +61,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 def _kept_apart(value: Any, is_read: bool) -> Any:
     """None for what autograd can save. That which has no version to check is copied."""
     if not isinstance(value, torch.Tensor):
-        return host_array(value).copy()
+        return (host_array(value) if device_of(value) == "cpu" else value).copy()
     if not is_read:
         return value.new_empty(()).expand(value.shape)
     return value.clone() if value.is_inference() else None

@@ -108,6 +108,11 @@ def test_offsets_have_64_bits_only_where_32_do_not_fit():
     assert [is_wide(2**15, 2**15), is_wide(2**16 + 2, 2**15), is_wide(2**31 + 5)] == [False, True, True]
 
 
+def test_explain_reads_no_array():
+    huge = ix.Spec((2**36,), "i4")
+    assert "atomicAdd" in sources(add_at, huge, huge, huge)[-1]
+
+
 def test_every_strategy_in_either_width(either_width):
     def program(x, out, last, i):
         np.add.at(out, i, x)

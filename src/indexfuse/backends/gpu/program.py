@@ -12,7 +12,7 @@ from indexfuse._errors import DeviceError
 from indexfuse.backends.gpu.device import NONE, Block, Device, Memory, borrowed
 from indexfuse.backends.gpu.lowering import lower
 from indexfuse.backends.gpu.runner import Caches, CheckFailedError, Placed, Run, new_texture
-from indexfuse.backends.gpu.transfer import as_bytes, resident, write_changes
+from indexfuse.backends.gpu.transfer import resident, write_changes
 from indexfuse.backends.host import Known
 from indexfuse.backends.windows import array_at
 from indexfuse.ir import build
@@ -127,11 +127,9 @@ class Program:
         for argument, buffer in self._arguments:
             if argument.device == "cpu":
                 unrepeated = [slice(None if stride else 1) for stride in run.evaluate(buffer.strides)]
-                data = as_bytes(host_array(found[argument.lookup])[(*unrepeated, ...)], run.device.limits)
-                if buffer in self._written:
-                    data = run.originals[buffer] = data.copy()
-                keeps = argument.is_captured and buffer not in self._written
-                run.placed[buffer] = Placed(run.upload_once(buffer, data) if keeps else run.upload(data))
+                array = host_array(found[argument.lookup])[(*unrepeated, ...)]
+                memory = run.upload_argument(buffer, array, buffer in self._written, argument.is_captured)
+                run.placed[buffer] = Placed(memory)
         for argument, buffer in self._arguments:
             array, address = found[argument.lookup], run.known[self.signature.params[argument.word]]
             if argument.device != "cpu" and not isinstance(array, Resident):

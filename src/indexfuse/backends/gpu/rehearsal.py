@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, count
 from typing import Any
 
+import numpy as np
+
 from indexfuse.backends.gpu.device import Bindings, Bytes, Limits, Memory
 from indexfuse.backends.gpu.exclusion import DeviceLock
 from indexfuse.backends.gpu.program import Program
-from indexfuse.backends.gpu.runner import Caches, Run
+from indexfuse.backends.gpu.runner import Caches, Run, check_size
 from indexfuse.backends.gpu.shader import Shader
 from indexfuse.backends.host import Known
 from indexfuse.ir.expr import Expr
+from indexfuse.ir.kernel import Buffer
 
 
 class Rehearsal:
@@ -32,6 +35,12 @@ class Rehearsal:
         class Guessing(Run):
             def read_size(self, size: Expr, source: Expr) -> int:
                 return size_of(size)
+
+            def upload_argument(self, buffer: Buffer, array: Any, is_written: bool, is_captured: bool) -> Memory:
+                """The array that stands for a Spec has no memory to read."""
+                memory = self.device.allocate(check_size(array.shape, array.itemsize, self.device.limits))
+                self.device.write(memory, np.empty(0, np.uint8))
+                return memory
 
         results = program.record(Guessing(self, Caches(), known, can_fail=program.can_fail), arrays)
         kept = self._uploads | {memory.parts[0] for memory in results.values()}

@@ -70,6 +70,13 @@ def check_size(shape: Sequence[int], itemsize: int, limits: Limits) -> int:
     return count * itemsize
 
 
+def as_bytes(array: Any, limits: Limits) -> Bytes:
+    """In C order, and the machine's byte order."""
+    check_size(array.shape, array.itemsize, limits)
+    plain: Bytes = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+    return plain
+
+
 def raise_if_failed(status_bytes: Bytes) -> None:
     status = status_bytes.view(STATUS)[0]
     if status["dispatch"] != NONE:
@@ -97,6 +104,12 @@ class Run:
         memory = self.device.allocate(data.size)
         self.device.write(memory, data)
         return memory
+
+    def upload_argument(self, buffer: Buffer, array: Any, is_written: bool, is_captured: bool) -> Memory:
+        data = as_bytes(array, self.device.limits)
+        if is_written:
+            data = self.originals[buffer] = data.copy()
+        return self.upload_once(buffer, data) if is_captured and not is_written else self.upload(data)
 
     def finish(self, reads: list[tuple[Memory, int, int]]) -> list[Bytes]:
         """Submits what is recorded. One readback brings both the status and `reads`."""

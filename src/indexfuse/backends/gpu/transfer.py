@@ -7,19 +7,12 @@ from typing import Any
 import numpy as np
 
 from indexfuse._errors import DeviceError
-from indexfuse.backends.gpu.device import Bytes, Device, Limits, Memory
-from indexfuse.backends.gpu.runner import Caches, Run, check_size, new_texture
+from indexfuse.backends.gpu.device import Bytes, Device, Memory
+from indexfuse.backends.gpu.runner import Caches, Run, as_bytes, new_texture
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.ir.signature import Resident
 
 _caches = Caches()
-
-
-def as_bytes(array: Any, limits: Limits) -> Bytes:
-    """In C order, and the machine's byte order."""
-    check_size(array.shape, array.itemsize, limits)
-    plain: Bytes = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-    return plain
 
 
 def write_changes(array: Any, before: Bytes, after: Bytes) -> None:

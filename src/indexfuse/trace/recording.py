@@ -55,6 +55,7 @@ class Recording:
         self.is_differentiated = False
         self.weights: set[Node] = set()  # arguments that join arrays of any library
         self.error_types: dict[type[Exception], type[Exception]] = {}  # another library's names for NumPy's errors
+        self.is_static = False  # all that specs do not leave open is a constant
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
@@ -73,7 +74,8 @@ class Recording:
         self.words += 1
         self.examples[expr] = self._evaluated[expr] = example
         self._open.update([expr] * is_open)
-        return expr
+        is_constant = self.is_static and not is_open and isinstance(example, int | float)
+        return build.const(example, dtype) if is_constant else expr
 
     def can_decide(self, expr: Expr) -> bool:
         """Whether its value may become a guard."""

@@ -32,6 +32,7 @@ from indexfuse.trace.numbers import Number
 from indexfuse.trace.protocols import Traced
 from indexfuse.trace.recording import ACTIVE, Recording, current
 from indexfuse.trace.results import Results
+from indexfuse.trace.specs import holds_spec
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,25 @@ def trace(
     specialise: bool,
     on_host: bool = True,
     device: str | None = None,
+    finish: Callable[[Any], Any] | None = None,
 ) -> Trace:
+    """An export's `finish` is given the traced return value, and gives what is returned in its place."""
     recording = Recording(on_host, device)
     recording.capture = Capture(specialise)
+    recording.is_static = bool(finish) or holds_spec((args, kwargs))
     token = ACTIVE.set(recording)
     try:
-        return _trace(recording, recording.capture, function, args, kwargs)
+        return _trace(recording, recording.capture, function, args, kwargs, finish)
     finally:
         ACTIVE.reset(token)
 
 
 def _trace(
-    recording: Recording, capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    recording: Recording, capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Any
 ) -> Trace:
     error = None
     try:
-        results = _run(capture, function, args, kwargs)
+        results = _run(capture, function, args, kwargs, finish)
     except Exception as raised:
         raised.args = _untraced(raised.args)
         add_user_line(raised)
@@ -134,7 +138,7 @@ def _arguments(capture: Capture, graph: Graph) -> tuple[Argument, ...]:
     )
 
 
-def _run(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+def _run(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], finish: Any) -> Results:
     positional = _root(capture, ARGS, args, Expect.SEQUENCE, tuple, len(args))
     keywords = _root(capture, KWARGS, kwargs, Expect.DICT, (dict, *kwargs))
     names = _positional_names(function, len(args))
@@ -148,6 +152,8 @@ def _run(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
         for contents, before, what in capture.must_not_change:
             if contents.keys() != before.keys() or any(contents[name] is not before[name] for name in before):
                 refuse_side_effect(what)
+        if finish:
+            return Results(capture, finish(returned))
         results: Results = (current().torch.results if current().torch else Results)(capture, returned)
         return results
     except TraceError as error:

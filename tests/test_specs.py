@@ -40,6 +40,17 @@ def test_only_branches_that_the_dims_settle_are_followed():
             explained(function, TABLE, int)
 
 
+def test_a_dim_is_compared_with_captured_sizes():
+    table, limit = np.zeros((100, 8), "f4"), 100
+    text = explained(lambda x: x + table[: len(x)] if len(x) <= limit else None, TABLE)
+    assert "result %" in text and "require" not in text
+
+
+def test_dims_too_large_to_reach_together():
+    huge = ix.Dim("huge", np.int8(1), np.int64(2**40))
+    assert "bfloat16[huge, huge]" in explained(lambda x: -x, ix.Spec((huge, huge), "bfloat16"))
+
+
 def test_bad_descriptions():
     for make in (lambda: ix.Dim("n", 3, 2), lambda: ix.Dim("n", -1), lambda: ix.Spec((-1,), "f4")):
         with pytest.raises(ValueError):

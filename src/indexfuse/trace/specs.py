@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from indexfuse._foreign import dtype_named
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.ir.expr import MAX_SIZE
 
@@ -24,7 +25,9 @@ class Dim:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise TypeError(f"A Dim's name must be text, not {self.name!r}")
-        if not 0 <= operator.index(self.min) <= operator.index(self._largest) <= MAX_SIZE:
+        object.__setattr__(self, "min", operator.index(self.min))
+        object.__setattr__(self, "max", None if self.max is None else operator.index(self.max))
+        if not 0 <= self.min <= self._largest <= MAX_SIZE:
             raise ValueError(f"The Dim {self.name!r} needs 0 <= min <= max <= 2**61")
 
     @property
@@ -38,16 +41,20 @@ class Dim:
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """An array in C order, whose `shape` holds ints and Dims."""
+    """An array in C order, whose `shape` holds ints and Dims. With a dtype of PyTorch's, it is a tensor."""
 
     __module__ = "indexfuse"
 
     shape: tuple[int | Dim, ...]
     dtype: np.dtype[Any]
+    is_tensor: bool
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         sizes = shape if isinstance(shape, tuple | list) else [shape]
         object.__setattr__(self, "shape", tuple(s if isinstance(s, Dim) else operator.index(s) for s in sizes))
+        object.__setattr__(self, "is_tensor", type(dtype).__module__ == "torch")
+        if self.is_tensor or isinstance(dtype, str):
+            dtype = dtype_named(str(dtype).removeprefix("torch."))
         object.__setattr__(self, "dtype", np.dtype(dtype).newbyteorder("="))
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise ValueError(
@@ -56,11 +63,20 @@ class Spec:
         if self.dtype.name not in BY_NAME:
             raise TypeError(f"A Spec has the dtype {self.dtype}. Use a bool, integer or real floating dtype.")
 
-    def _example(self) -> Any:
-        """Its memory is never touched."""
+    def _example(self) -> "Example":
         shape = [size._example if isinstance(size, Dim) else size for size in self.shape]
+        if math.prod(filter(None, shape)) * self.dtype.itemsize > MAX_SIZE:  # no array has every Dim at its largest
+            shape = [size.min if isinstance(size, Dim) else size for size in self.shape]
         strides = [math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape))]
-        return np.lib.stride_tricks.as_strided(np.empty(1, f"V{self.dtype.itemsize}"), shape, strides).view(self.dtype)
+        array = np.lib.stride_tricks.as_strided(np.empty(1, f"V{self.dtype.itemsize}"), shape, strides)
+        return array.view(self.dtype, Example)
+
+
+class Example(np.ndarray[Any, Any]):
+    """What is traced for a Spec. It has no memory."""
+
+    def __repr__(self) -> str:
+        return f"Example({self.shape}, {self.dtype})"
 
 
 @dataclass(frozen=True)

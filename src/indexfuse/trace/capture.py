@@ -151,13 +151,14 @@ class Capture:
             current().param(found.name, example, FLOAT64 if type(example) is float else INDEX, is_open=is_open)
         )
 
-    def _spec(self, found: Found) -> TracedArray:
+    def _spec(self, found: Found) -> Any:
         """Each use of a Spec is an array of its own."""
         example = found.value._example()
         self.expect(found, Expect.ARRAY, (np.ndarray, example.dtype, "cpu"), number=example.ndim)
         self.examples[found.number], self.addresses[found.number] = example, current().words
-        self.arrays[found.number] = arguments.trace_spec(found.value, example, found.name)
-        return self.remember(found._replace(value=example), self.arrays[found.number])  # type: ignore[no-any-return]
+        array = self.arrays[found.number] = arguments.trace_spec(found.value, example, found.name)
+        stand_in = standins.torch_rules().TracedTensor(array) if found.value.is_tensor else array
+        return self.remember(found._replace(value=example), stand_in)
 
     def _scalar(self, found: Found) -> TracedArray:
         self.expect(found, Expect.SCALAR, type(found.value))

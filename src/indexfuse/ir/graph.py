@@ -209,8 +209,17 @@ class Graph:
     writes: tuple[tuple[Input, Node], ...]  # what each written argument holds in the end
     numbers: Exprs  # scalars that the caller needs to build its return value
 
-    def substituted(self, replacements: Mapping[Expr, Expr], *, keep_detached: bool = False) -> "Graph":
-        """With params replaced by what the guards say they equal, and without the nodes that nothing needs."""
+    def substituted(
+        self,
+        replacements: Mapping[Expr, Expr],
+        *,
+        keep_detached: bool = False,
+        inputs: Mapping[Node, Node] | None = None,
+    ) -> "Graph":
+        """With params replaced by what the guards say they equal, and without the nodes that nothing needs.
+
+        `inputs` are replaced too.
+        """
         nodes: dict[Node, Node] = {}
 
         def relink(expr: Expr) -> Expr:
@@ -226,7 +235,7 @@ class Graph:
                 needed.update(node.operands())
         for node in self.nodes:
             if node in needed:
-                nodes[node] = node.rewritten(rewrite, nodes)
+                nodes[node] = (inputs or {}).get(node, node).rewritten(rewrite, nodes)
         return Graph(
             tuple(nodes.values()),
             self.guards,

@@ -91,6 +91,7 @@ int overlap_start(void);
 int find_overlap(const Variant *, PyObject *const *found, int *written, int *other);
 
 int results_start(void);
+PyObject *empty_bytes(PyObject *module, PyObject *size);
 PyObject *make_result(const Variant *, PyObject *const *found, int64_t *frame);
 
 #endif

@@ -228,10 +228,17 @@ static PyObject *describe(PyObject *module, PyObject *args) {
     return array ? Py_BuildValue("Nl", array, place) : NULL;
 }
 
+static PyObject *address_of(PyObject *module, PyObject *array) {
+    if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "%R is not an ndarray", array);
+    return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject *)array));
+}
+
 static PyMethodDef functions[] = {
     {"describe", describe, METH_VARARGS, "An ndarray over another library's array, and its DLPack device."},
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
+    {"empty_bytes", empty_bytes, METH_O, "An array of uint8, from the allocator of results."},
+    {"address_of", address_of, METH_O, "As `array.ctypes.data`, which takes microseconds."},
     {NULL},
 };
 

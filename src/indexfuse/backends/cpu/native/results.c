@@ -51,6 +51,18 @@ static PyObject *make_fresh(const Output *output, int64_t *frame) {
     return wrapped(array, output->wrapper);
 }
 
+PyObject *empty_bytes(PyObject *module, PyObject *argument) {
+    Py_ssize_t size = PyNumber_AsSsize_t(argument, PyExc_MemoryError);
+    if (size == -1 && PyErr_Occurred()) return NULL;
+    int64_t frame[] = {size < 0 ? 0 : (int64_t)block_allocate((size_t)size), size, 1};
+    if (!frame[0]) return PyErr_Format(PyExc_MemoryError, "Unable to allocate %zd bytes", size);
+    Output output = {.rank = 1, .first_number = 1, .value = (PyObject *)PyArray_DescrFromType(NPY_UINT8), .wrapper = Py_None};
+    PyObject *array = make_fresh(&output, frame);
+    Py_DECREF(output.value);
+    block_free((void *)frame[0]);
+    return array;
+}
+
 static PyObject *make_view(const Output *output, PyObject *base, const int64_t *numbers) {
     int64_t writeable = numbers[0], offset = numbers[1];
     for (int k = 0; k < output->rank; k++) {

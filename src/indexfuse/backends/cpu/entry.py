@@ -3,9 +3,11 @@
 `native/runtime.h` describes the runtime's functions and the statuses that `run` returns.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import count
+from typing import Any
 
 from indexfuse.backends.cpu import reductions
 from indexfuse.backends.cpu.arithmetic import element_type
@@ -22,9 +24,10 @@ from indexfuse.ir.expr import Expr, Exprs, extent, intern
 from indexfuse.ir.plan import Allocate, Call, Fill, Free, Launch, Plan, PrefixSum, ReadSize, Step
 
 SYMBOLS = ("applies", "run")
+RUN_PARAMS = "ptr %runtime, ptr %frame"
 
 _RUNTIME = Value("%runtime", "ptr")
-_ALLOCATE, _RELEASE, _LAUNCH, _CALL = range(4)
+_ALLOCATE, _RELEASE, _LAUNCH, CALL = range(4)
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,17 @@ class Emitted:
     kernels: dict[Launch, tuple[Nest, str]]  # how each runs, and its own source
 
 
-def emit(plan: Plan, params: int, target: Target) -> Emitted:
+def emit(plan: Plan, params: int, target: Target, prefix: str = "") -> Emitted:
+    """`prefix` starts the names of the two functions."""
     module, frame = Module(), Frame(plan, params)
-    guards = _Host(module, "applies", "ptr %frame", frame, target)
+    guards = Host(module, f"{prefix}applies", "ptr %frame", frame, target)
     guards.finish(guards.function.convert("zext", guards.value(build.all_of(*plan.guards)), "i32"))
-    run = _Host(module, "run", "ptr %runtime, ptr %frame", frame, target)
-    for step in plan.steps:
-        run.step(step)
-    for word, number in enumerate(frame.numbers, frame.first_number):
-        run.function.store(run.value(number), run.word(word))
-    run.finish(constant(0, "i32"))
+    run = Host(module, f"{prefix}run", RUN_PARAMS, frame, target)
+    run.run(plan.steps)
     return Emitted(module.text(), frame, run.kernels)
 
 
-class _Host:
+class Host:
     """A function that runs once for each call, so it is compiled quickly rather than well."""
 
     def __init__(self, module: Module, name: str, params: str, frame: Frame, target: Target) -> None:
@@ -58,6 +58,14 @@ class _Host:
         self._values = Values(self.function, frame, partial(reductions.reduce, {}))
         self._frame, self._target = frame, target
         self._lower = build.rewriter(lambda expr: lower_operation(expr, target.has_float16))
+
+    def run(self, steps: Iterable[Any]) -> None:
+        """The whole function: the steps, and then the frame's numbers."""
+        for step in steps:
+            self.step(step)
+        for word, number in enumerate(self._frame.numbers, self._frame.first_number):
+            self.function.store(self.value(number), self.word(word))
+        self.finish(constant(0, "i32"))
 
     def finish(self, status: Value) -> None:
         self.function.line(f"ret {status}")
@@ -93,7 +101,7 @@ class _Host:
         elif isinstance(step, Launch):
             self._launch(step)
         elif isinstance(step, Call):
-            self._call(_CALL, FRAME, constant(next(self._calls)))
+            self._call(CALL, FRAME, constant(next(self._calls)))
         elif isinstance(step, Fill):
             self._fill(step)
         elif isinstance(step, PrefixSum):
@@ -119,26 +127,28 @@ class _Host:
             self._call(_LAUNCH, Value(f"@{name}", "ptr"), FRAME, *sizes, work, constant(bool(nest.owned)))
 
     def _fill(self, step: Fill) -> None:
-        """Runs of constants, and of Python numbers that lie side by side in the frame, are copied whole."""
+        size = constant(len(step.elements) * step.buffer.dtype.itemsize)
+        operands = (self._values.word(step.buffer, "ptr"), self._elements(step), size, constant(0, "i1"))
+        self.function.line(self.function.declare("llvm.memcpy.p0.p0.i64", "void", *operands))
+
+    def _elements(self, step: Fill) -> Value:
+        """Where they lie side by side. Constants, and Python numbers that do so in the frame, are not moved."""
         function, elements, dtype = self.function, step.elements, step.buffer.dtype
-        destination = self._values.word(step.buffer, "ptr")
         element = "i8" if dtype is BOOL else element_type(dtype)
         params = [e.args[0] if e.op == "cast" and e.dtype.kind == e.args[0].dtype.kind == "i" else e for e in elements]
         words = [self._frame.word(param) for param in params if param.op == "param" and dtype.bits == 64]
         if all(expr.op == "const" for expr in elements):
-            name = f"table{step.buffer.number}"
+            name = f"table{self._frame.word(step.buffer)}"
             items = ", ".join(f"{element} {int(e.value) if dtype is BOOL else self.value(e).name}" for e in elements)
             function.module.definitions[name] = f"@{name} = private constant [{len(elements)} x {element}] [{items}]"
-            source = Value(f"@{name}", "ptr")
-        elif words and words == list(range(words[0], words[0] + len(elements))):
-            source = self.word(words[0])
-        else:
-            for position, expr in enumerate(elements):
-                value = function.convert("zext", self.value(expr), "i8") if dtype is BOOL else self.value(expr)
-                function.store(value, function.address(destination, constant(position), element))
-            return
-        size = constant(len(elements) * dtype.itemsize)
-        function.line(function.declare("llvm.memcpy.p0.p0.i64", "void", destination, source, size, constant(0, "i1")))
+            return Value(f"@{name}", "ptr")
+        if words and words == list(range(words[0], words[0] + len(elements))):
+            return self.word(words[0])
+        listed = function.stack(f"[{len(elements)} x {element}]")
+        for position, expr in enumerate(elements):
+            value = function.convert("zext", self.value(expr), "i8") if dtype is BOOL else self.value(expr)
+            function.store(value, function.address(listed, constant(position), element))
+        return listed
 
     def _prefix_sum(self, step: PrefixSum) -> None:
         function, counts = self.function, self._values.word(step.buffer, "ptr")

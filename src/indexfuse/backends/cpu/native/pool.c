@@ -29,7 +29,7 @@ static Job job; /* valid for whoever has claimed a task of it */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static _Alignas(64) _Atomic int64_t unclaimed;
 static _Alignas(64) _Atomic int64_t unfinished, first_failed;
-static atomic_int threads = 1, sleepers;
+static atomic_int threads = 1, sleepers, stopped;
 static pthread_t workers[MAX_THREADS];
 static int worker_count, avoided_core = -1;
 
@@ -76,13 +76,13 @@ static void work_while_there_are_tasks(void) {
 
 static void *worker(void *argument) {
     int number = (int)(intptr_t)argument;
-    for (;;) {
+    while (!stopped) {
         for (int64_t idle_since = now(); number < threads && now() - idle_since < SPIN_NANOSECONDS; relax()) {
             if (unclaimed > 0) work_while_there_are_tasks(), idle_since = now();
         }
         pthread_mutex_lock(&lock);
         sleepers++;
-        while (unclaimed == 0 || number >= threads) pthread_cond_wait(&wake, &lock);
+        while (!stopped && (unclaimed == 0 || number >= threads)) pthread_cond_wait(&wake, &lock);
         sleepers--;
         pthread_mutex_unlock(&lock);
     }
@@ -165,6 +165,21 @@ static void forget_workers(void) {
     worker_count = sleepers = 0;
     unclaimed = 0;
     atomic_flag_clear(&busy);
+}
+
+void pool_hire(void) {
+    while (atomic_flag_test_and_set(&busy)) sched_yield();
+    hire_workers();
+    atomic_flag_clear(&busy);
+}
+
+void pool_stop(void) {
+    threads = 1;
+    pthread_mutex_lock(&lock);
+    stopped = 1;
+    pthread_cond_broadcast(&wake);
+    pthread_mutex_unlock(&lock);
+    for (int k = 0; k < worker_count; k++) pthread_join(workers[k], NULL);
 }
 
 void pool_start(void) { pthread_atfork(NULL, NULL, forget_workers); }

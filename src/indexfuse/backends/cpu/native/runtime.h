@@ -41,6 +41,8 @@ int runtime_launch(Runtime *, Kernel, const int64_t *frame, const int64_t *exten
                    int64_t one_each);
 void pool_start(void);
 void pool_set_threads(int count);
+void pool_hire(void); /* starts the workers now, rather than in the first launch that needs them */
+void pool_stop(void); /* ends them for good, so that their code can be unloaded */
 int pool_threads(void);
 
 #endif

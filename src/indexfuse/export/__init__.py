@@ -1,0 +1,1 @@
+"""Ahead-of-time libraries: building one from a function, and calling one from Python."""

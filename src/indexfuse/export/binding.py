@@ -1,0 +1,69 @@
+"""The C API of `native/indexfuse.h`, through ctypes."""
+
+import _ctypes
+import builtins
+import ctypes
+import os
+import shutil
+import struct
+import weakref
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from indexfuse._errors import DeviceError
+
+DTYPES = ("bool", *(f"{kind}int{bits}" for kind in ("", "u") for bits in (8, 16, 32, 64)))
+DTYPES += ("float16", "bfloat16", "float32", "float64")
+MAX_RANK = 32
+NO_ROOM = 6
+
+
+def array_format(rank: int) -> str:
+    """For `struct`, an `ix_array`: data, dtype, rank, the sizes, and bytes."""
+    return f"Qii{rank}q{8 * (MAX_RANK - rank)}xQ"
+
+
+ARRAY_BYTES = struct.calcsize(array_format(0))
+
+
+class Workspace(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_size_t), ("stream", ctypes.c_void_p))
+
+
+class Error(ctypes.Structure):
+    _fields_ = (("kind", ctypes.c_char_p), ("message", ctypes.c_char * 1024))
+
+    def exception(self) -> Exception:
+        kind: Any = getattr(builtins, self.kind.decode(), DeviceError)
+        error: Exception = kind(self.message.decode(errors="replace"))
+        return error
+
+
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *map(ctypes.POINTER, (Workspace, Error)))
+
+
+class Library(ctypes.Structure):
+    _fields_ = (
+        *[(name, ctypes.c_int32) for name in ("input_count", "output_count")],
+        *[(name, ctypes.c_void_p) for name in ("inputs", "outputs")],
+        *[(name, _CALL) for name in ("measure", "run")],
+        ("set_threads", ctypes.CFUNCTYPE(None, ctypes.c_int32)),
+    )
+
+
+def open_library(path: Path, owner: Any) -> Library:
+    """A private copy, so that nothing done to the file later matters. It stays loaded as long as `owner` lives."""
+    with open(os.memfd_create("indexfuse"), "wb") as copy, path.open("rb") as file, TemporaryDirectory() as folder:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        link = Path(folder, "library.so")  # the loader knows libraries by name, and descriptors' numbers repeat
+        link.symlink_to(f"/proc/self/fd/{copy.fileno()}")
+        try:
+            loaded = ctypes.CDLL(str(link))
+        except OSError as error:
+            raise DeviceError(f"{path} cannot be loaded here: {str(error).replace(f'{link}: ', '')}") from None
+    weakref.finalize(owner, _ctypes.dlclose, loaded._handle).atexit = False
+    loaded.ix_open.restype = ctypes.POINTER(Library)
+    library: Library = loaded.ix_open().contents
+    return library

@@ -1,0 +1,65 @@
+"""A graph as the two functions of a library's Entry: the JIT's `run`, and one that measures its buffers."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from indexfuse.backends.cpu.entry import emit
+from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.cpu.target import Target, object_code
+from indexfuse.export.capacities import Capacities
+from indexfuse.export.workspace import stack
+from indexfuse.ir import build
+from indexfuse.ir.expr import Expr, Exprs
+from indexfuse.ir.kernel import Buffer
+from indexfuse.ir.plan import Allocate, Plan
+from indexfuse.ir.polynomial import bounds
+
+_TYPICAL_SIZE = 1024  # for a Dim with no largest size, and for a number
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    plan: Plan
+    frame: Frame
+    measured_words: int
+    blocks: dict[Buffer, list[Buffer]]
+    objects: dict[str, bytes]  # machine code, by file name
+
+    def position(self, buffer: Buffer) -> int:
+        return self.frame.word(buffer) - self.frame.buffers.start
+
+
+class Emitter(Protocol):
+    """What differs between devices."""
+
+    def entry(self, plan: Plan, params: int, target: Target, name: str) -> tuple[Plan, str]:
+        """The plan with every buffer that the device needs, and LLVM IR that defines `<name>_run`."""
+
+    def embedded(self) -> dict[str, bytes]:
+        """What the device's C code needs, by symbol, once all entries are made."""
+
+
+class CpuEmitter:
+    def entry(self, plan: Plan, params: int, target: Target, name: str) -> tuple[Plan, str]:
+        return plan, emit(plan, params, target, f"{name}_").source
+
+    def embedded(self) -> dict[str, bytes]:
+        return {}
+
+
+def compile_entry(name: str, scheduled: Plan, params: Exprs, target: Target, emitter: Emitter) -> Entry:
+    plan, source = emitter.entry(scheduled, len(params), target, name)
+    capacities = Capacities()
+    sizes = {step.buffer: capacities.bytes(step.buffer) for step in plan.steps if isinstance(step, Allocate)}
+    shapes = [size for result in plan.results for size in capacities.shape(result.shape)]
+    measuring = emit(Plan((), (), (), (*sizes.values(), *shapes)), len(params), target, f"{name}_measure_")
+    typical = {param: _typical(param) for param in params}
+    blocks = stack(plan, lambda buffer: build.evaluate(sizes[buffer], typical))
+    objects = {f"{name}.o": object_code(source, target), f"{name}_measure.o": object_code(measuring.source, target)}
+    return Entry(name, plan, Frame(plan, len(params)), measuring.frame.length, blocks, objects)
+
+
+def _typical(param: Expr) -> int:
+    low, high = bounds(param) if param.dtype.is_integer else (0, 1)
+    return high if high < 2**32 else max(low, _TYPICAL_SIZE)

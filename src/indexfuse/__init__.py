@@ -10,6 +10,8 @@ from indexfuse._failures import synchronize
 from indexfuse._gradients import grad, vjp
 from indexfuse._jit import jit
 from indexfuse._operations import add, div, embedding, from_torch, index_select, mul, sub
+from indexfuse.export.exporting import export
+from indexfuse.export.loading import load
 from indexfuse.trace.specs import Dim, Spec
 
 __version__ = "0.1.0"
@@ -25,11 +27,13 @@ __all__ = [
     "devices",
     "div",
     "embedding",
+    "export",
     "from_torch",
     "get_num_threads",
     "grad",
     "index_select",
     "jit",
+    "load",
     "mul",
     "set_num_threads",
     "sub",

@@ -8,6 +8,7 @@ rules fails the call, and is noted in `faults`.
 
 import ctypes
 import inspect
+import re
 import threading
 import traceback
 from collections import Counter, defaultdict, deque
@@ -16,9 +17,11 @@ from functools import partial
 from itertools import count
 
 from cuda_simulator.kernels import Builder
+from indexfuse.backends.cuda.source import KERNEL_NAME
 
 LEGACY = 1
-_OUT_OF_MEMORY, _UNKNOWN = 2, 999
+_OUT_OF_MEMORY, _INVALID_CONTEXT, _UNKNOWN = 2, 201, 999
+_NAMES = {2: b"CUDA_ERROR_OUT_OF_MEMORY", 201: b"CUDA_ERROR_INVALID_CONTEXT", 999: b"CUDA_ERROR_UNKNOWN"}
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes, _libc.free.argtypes = c_void_p, [c_size_t], [c_void_p]
@@ -117,6 +120,15 @@ class Driver:
     def cuCtxPopCurrent(self, context):
         _give(context, self.contexts.pop())
 
+    def cuCtxGetId(self, context, result):
+        _give(result, context)
+
+    def cuStreamGetCtx(self, stream, context):
+        return _give(context, self.contexts[-1]) if self.contexts else _INVALID_CONTEXT
+
+    def cuGetErrorName(self, code: c_int, name):
+        _give(name, _NAMES[code], ctypes.c_char_p)
+
     def cuCtxSynchronize(self):
         assert self.contexts
         for key in list(self._streams):
@@ -155,6 +167,12 @@ class Driver:
         assert nbytes and pool == self.contexts[-1] and not self._graphs
         return _OUT_OF_MEMORY if nbytes > self.capacity else _give(address, self.allocate(nbytes))
 
+    def cuMemAlloc(self, address, nbytes: c_size_t):
+        return self.cuMemAllocFromPoolAsync(address, nbytes, self.contexts[-1], None)
+
+    def cuMemFree(self, address):
+        self.free(address)
+
     def cuMemFreeAsync(self, address, stream):
         self.enqueue(stream, partial(self.free, address))
 
@@ -169,9 +187,13 @@ class Driver:
         self._kernels[number := next(self._numbers)] = self.contexts[-1], ctypes.string_at(image).decode()
         _give(module, number)
 
+    def cuModuleUnload(self, module):
+        del self._kernels[module]
+
     def cuModuleGetFunction(self, function, module, name: ctypes.c_char_p):
         context, text = self._kernels[module]
-        assert f" {name.decode()}(" in text
+        [text] = [part for part in re.split(r"(?m)^(?=struct \w+_call )", text) if f" {name.decode()}(" in part]
+        text = text.replace(name.decode(), KERNEL_NAME)
         self._kernels[number := next(self._numbers)] = context, self._builder.add(text)
         _give(function, number)
 

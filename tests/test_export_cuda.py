@@ -1,0 +1,87 @@
+"""Exports for CUDA. Without a GPU they are built with NVRTC, and their source runs on the simulated driver."""
+
+import ctypes
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from compare import check, seq
+from test_export_c import EXAMPLE, ROOT, build, output_of
+from test_export_random import check_exported
+
+import indexfuse as ix
+from indexfuse.backends.cuda import driver, source
+from indexfuse.backends.gpu.transfer import upload
+from indexfuse.export.binding import Error, Workspace
+
+N, K = ix.Dim("n", max=10**6), ix.Dim("k", max=10**6)
+
+
+@pytest.fixture
+def simulated(cuda, monkeypatch):
+    if cuda:
+        compiled = driver.machine_code
+
+        def as_source(text, architecture):
+            assert b".target sm_75" in compiled(text, architecture)
+            return text.encode()
+
+        monkeypatch.setattr(driver, "machine_code", as_source)
+    return cuda
+
+
+def test_it_builds_and_links_without_a_toolkit(cuda, tmp_path):
+    ix.export(EXAMPLE["model"], *EXAMPLE["SPECS"], path=tmp_path / "model", device="cuda")
+    assert b".visible .entry kernel0(" in (tmp_path / "model/libmodel.so").read_bytes()
+    program = build(ROOT / "examples/run_model.c", tmp_path / "model")
+    if cuda:  # the simulator is only in this process
+        assert "DeviceError: No CUDA device can be used" in output_of(program, status=5)
+
+
+@pytest.mark.parametrize("narrow", [source.LIMITS.narrow, 100], ids=["32_bit", "64_bit"])
+def test_writes_masks_sums_and_errors(simulated, narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "LIMITS", replace(source.LIMITS, narrow=narrow))
+    table = seq(10, 4)[::-1]
+
+    def function(x, ids, k):
+        np.add.at(x, ids, table[ids % 10] * k)
+        return x[x > 30], x.astype("i4").sum(), x[[0, k]], x[ids + 1, 0]
+
+    ix.export(function, ix.Spec((N, 4), "f4"), ix.Spec(K, "i2"), int, path=tmp_path, device="cuda")
+    loaded, rng = ix.load(tmp_path), np.random.default_rng(0)
+    for rows, count in ((3, 0), (5, 7), (700, 2000)):
+        ids = rng.integers(rows - 1, size=count, dtype="i2")
+        assert not check(loaded, seq(rows, 4), ids, 2, reference=function, compiled=False).error
+    for rows, ids, k, bad in ((5, [4, 1, 9, 7], 0, 9), (5, [1, 4], 0, 5), (5, [1], -6, -6), (0, [3], 0, 3)):
+        error = check(loaded, seq(rows, 4), np.array(ids, "i2"), k, reference=function, compiled=False).error
+        assert f"index {bad} is out of bounds" in str(error)
+
+
+def test_it_runs_on_the_callers_stream_and_memory(simulated, tmp_path):
+    if not simulated:
+        pytest.skip("looks into the simulator")
+    table, x, stream = seq(8), seq(3, 8), 77
+    ix.export(lambda x: x * table, ix.Spec((N, 8), "f4"), path=tmp_path, device="cuda")
+    loaded, error = ix.load(tmp_path), Error()
+    given = upload(loaded._device, x)
+    loaded._device.wait()
+    inputs, outputs, workspace = loaded._describe([x], [given.parts[0].address]), loaded._described(), Workspace()
+    assert not loaded._measure(inputs, outputs, workspace, error)
+    memory, workspace.stream = loaded._allocate(outputs, workspace), stream
+    assert loaded._run(inputs, outputs, workspace, error) and b"CUDA_ERROR_INVALID_CONTEXT" in error.message
+    with loaded._device._current():
+        assert not loaded._run(inputs, outputs, workspace, error)
+        before = simulated.calls.copy()
+        assert not loaded._run(inputs, outputs, workspace, error)
+        assert loaded._run(loaded._describe([x], [given.parts[0].address + 4]), outputs, workspace, error)
+    assert b"x is misaligned" in error.message and simulated.launches[-1][1] == stream
+    assert not {"cuMemAlloc", "cuModuleLoadData", "cuStreamSynchronize"} & set(simulated.calls - before)
+    simulated.drain(stream)
+    assert ctypes.string_at(memory[0].parts[0].address, x.nbytes) == (x * table).tobytes()
+    loaded._device.discard()
+
+
+def test_random_programs(simulated, tmp_path):
+    outcomes = Counter(check_exported(seed, tmp_path, 20_000, device="cuda") for seed in range(3100, 3106))
+    assert outcomes["agrees"] >= 4

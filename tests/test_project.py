@@ -101,3 +101,4 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path) in output_of(sys.executable, "-c", "import indexfuse; print(indexfuse.__file__)", **options)
     assert output_of(tmp_path / "site/bin/indexfuse", "demo", **options).count("same result") == 4
+    output_of(sys.executable, ROOT / "examples/export_model.py", tmp_path / "model", **options)  # needs the C sources

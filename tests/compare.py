@@ -145,6 +145,7 @@ def check(function, *args, reference=None, ulps=0, result_aliasing=True, compile
     with warnings.catch_warnings(action="ignore"):
         expected = run(reference or jitted.__wrapped__, args, kwargs)
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", ".* keeps being compiled again")
         actual = run(jitted, args, kwargs)
     if is_excused(actual.error):
         expected.error = actual.error

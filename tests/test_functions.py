@@ -24,7 +24,7 @@ EXACT = {
         x.argmax(); np.argmin(x, 0); x.argmax(1, keepdims=True); np.argmax(np.where(v > 2, np.nan, v)); x[:0].argmin()
         x.cumsum(); np.cumsum(i, dtype="i1"); x.cumsum(0); (x > 3).cumsum(-1); np.cumprod(i % 2 + 1); np.maximum.accumulate(y, 1)
         np.add.reduce(x); (i % 2 + 1).prod(); np.count_nonzero(i); np.count_nonzero(y > 2, 1, keepdims=True)
-        np.bincount(i); np.bincount(i, v, 9); np.bincount(i - 1); np.bincount(i[:0], minlength=n); np.bincount(v); np.bincount(i, x)
+        np.bincount(i); np.bincount(i, v, 9); np.bincount(i - 1); np.bincount(i[:0], minlength=n); np.bincount(v); np.bincount(i, x); np.bincount(i[:0], v[:0], 2); np.take(x[:0, :0], n, 0, mode='clip')
         np.searchsorted(v, y); v.searchsorted(n, "right"); np.searchsorted(v[:0], y); np.searchsorted(v[::-1], y, sorter=len(v) - 1 - np.arange(len(v)))
         np.round(y / 4); (y / 8).round(1); np.round(i * 25, -1); round(v[0] / 2); np.linalg.norm(y, 1, 0); np.linalg.norm(v, np.inf)""",
     "selection": """

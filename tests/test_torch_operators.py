@@ -254,3 +254,14 @@ def test_pytorchs_tracers_do_not_freeze_a_call():
     for trace in (torch.jit.trace, lambda function, x: torch.fx.experimental.proxy_tensor.make_fx(function)(x)):
         with pytest.raises(ix.TraceError, match="cannot see into"):
             trace(lambda x: jitted(x) + 1, numbered(3))
+
+
+def test_large_calls_work_beside_pytorchs_threads_and_in_a_forked_worker():
+    jitted, x = ix.jit(lambda x, i: x[i] * 2), numbered(3000, 300)
+    index = torch.arange(3000).flip(0)
+    check_torch(jitted, x, index)
+    check_torch(jitted, x, index + 1)
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: jitted(x, index)[0, 1].item(), timeout=60
+    )
+    assert list(loader) == [2 * x[-1, 1].item()]

@@ -212,8 +212,7 @@ def _periodic(op: str, branches: bool, x: Any) -> Any:
     else:
         result = (is_odd.pick(cosine, sine).bits() ^ (count >> 1 << x.dtype.bits - 1)).real()
     if not branches:
-        # With no digits of the angle left, any value in range is as good as another.
-        return (x.absolute() > 2.0 ** (digits(x) - 2)).pick(x - x, result)
+        return (x.absolute() > 2.0 ** (digits(x) - 2)).pick(math.nan, result)  # no digit of it would be right
     has_cancelled = r.absolute() < whole.absolute() * by_type(x, 2.0**-32, 2.0**-62)
     return fallback((x.absolute() > by_type(x, 1e5, 1e6)) | has_cancelled, result, lambda x: x.apply(op), x)
 

@@ -126,9 +126,8 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "r
     if mode != "raise":
         index, size = astype(index, _INTP), array.shape[position]
         index = index % size if mode == "wrap" else index.clip(0, size - 1)
-    return store_into(
-        out, take_along(array, index, position, checked_if=multiply_all(array.sizes[:position])), "unsafe"
-    )
+    others = array.sizes[:position] + (array.sizes[position + 1 :] if mode != "raise" else ())
+    return store_into(out, take_along(array, index, position, checked_if=multiply_all(others)), "unsafe")
 
 
 @implements(np.compress)

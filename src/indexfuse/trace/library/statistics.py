@@ -138,6 +138,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         ensure_equal(size, bins.sizes[0], ValueError, "The weights and list don't have the same length.")
     minlength = number(valid_size(*sizes_of(minlength)))
     largest = call(np.minimum, bins.max(initial=-1), MAX_SIZE - 1)
+    is_empty = build.equal(bins.sizes[0], 0)
+    if amounts.ndim and current().can_decide(is_empty) and current().decide(is_empty):
+        return call(np.zeros, minlength, np.intp)  # as NumPy, which forgets the weights then
     counts = call(np.zeros, call(np.maximum, largest + 1, minlength), amounts.dtype)
     recording, value = current(), convert(bins.element(), INDEX)
     site = recording.site(

@@ -45,7 +45,7 @@ typedef struct {
     Output *outputs;
     int *distinct, *arrays; /* the lookups that have the flag, and those that find arrays */
     int lookup_count, output_count, distinct_count, array_count;
-    int first_buffer, last_buffer, words;
+    int first_buffer, last_buffer, words, has_tensors;
     uint64_t fingerprint;
     int (*applies)(const int64_t *frame);
     int (*run)(Runtime *, int64_t *frame);
@@ -84,6 +84,10 @@ static inline PyArrayObject *array_found(const Variant *variant, PyObject *const
 /* Fills `found` with new references and `frame` with params. Gives 1 if the variant fits, 0 if not, -1 on error. */
 int match(const Variant *, PyObject *const *roots, PyObject **found, int64_t *frame);
 uint64_t fingerprint(PyObject *args);
+
+int has_openmp(void);
+void on_openmp_threads(void (*work)(void *), int most);
+void openmp_start(void);
 
 int overlap_start(void);
 /* Gives 1 if a written array shares memory in a way that compiled code cannot follow, and sets the lookups of it and

@@ -47,7 +47,8 @@ static int call_library(Runtime *runtime, const int64_t *frame, int64_t number) 
 
 static Outcome run(const Variant *variant, PyObject *const *found, int64_t *frame) {
     Context context = {variant, NULL};
-    Runtime runtime = {runtime_allocate, runtime_release, runtime_launch, call_library, release_gil, &context, {0, 0, 0}};
+    Runtime runtime = {runtime_allocate, runtime_release, runtime_launch, call_library, release_gil, &context, {0, 0, 0}, NULL};
+    if (variant->has_tensors && has_openmp()) runtime.on_hosts_threads = on_openmp_threads;
     for (int word = variant->first_buffer; word < variant->last_buffer; word++) frame[word] = 0;
     int status = variant->run(&runtime, frame);
     take_gil(&context);
@@ -248,6 +249,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (PyArray_ImportNumPyAPI() < 0 || overlap_start() < 0 || results_start() < 0 || !(no_keywords = PyDict_New())) return NULL;
     memory_start();
     pool_start();
+    openmp_start();
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&VariantType, &DispatcherType, &ArrayBaseType};
     for (size_t k = 0; module && k < sizeof types / sizeof *types; k++) {

@@ -59,7 +59,8 @@ static int run_task(const Job *of, int64_t task, Failure *failure) {
     return of->kernel(of->frame, box, failure);
 }
 
-static void work_while_there_are_tasks(void) {
+static void work_while_there_are_tasks(void *unused) {
+    (void)unused;
     for (int64_t left = unclaimed; left > 0; left = unclaimed) {
         if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) continue;
         int64_t task = job.tasks - left;
@@ -78,7 +79,7 @@ static void *worker(void *argument) {
     int number = (int)(intptr_t)argument;
     while (!stopped) {
         for (int64_t idle_since = now(); number < threads && now() - idle_since < SPIN_NANOSECONDS; relax()) {
-            if (unclaimed > 0) work_while_there_are_tasks(), idle_since = now();
+            if (unclaimed > 0) work_while_there_are_tasks(NULL), idle_since = now();
         }
         pthread_mutex_lock(&lock);
         sleepers++;
@@ -139,18 +140,19 @@ int runtime_launch(Runtime *runtime, Kernel kernel, const int64_t *frame, const 
         for (int64_t k = 0; k < rank; k++) box[2 * k] = 0, box[2 * k + 1] = extents[k];
         return kernel(frame, box, &runtime->failure);
     }
-    hire_workers();
-    keep_workers_off_this_core();
+    if (!runtime->on_hosts_threads) hire_workers(), keep_workers_off_this_core();
     job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank};
     divide(&job, wanted);
     first_failed = unfinished = job.tasks;
     unclaimed = job.tasks;
-    if (sleepers) {
+    if (runtime->on_hosts_threads) {
+        runtime->on_hosts_threads(work_while_there_are_tasks, (int)count);
+    } else if (sleepers) {
         pthread_mutex_lock(&lock);
         pthread_cond_broadcast(&wake);
         pthread_mutex_unlock(&lock);
     }
-    work_while_there_are_tasks();
+    work_while_there_are_tasks(NULL);
     for (int spins = 0; unfinished; spins++) spins < 2000 ? relax() : (void)sched_yield();
     int status = first_failed < job.tasks ? STATUS_CHECK_FAILED : STATUS_OK;
     runtime->failure = job.failure;

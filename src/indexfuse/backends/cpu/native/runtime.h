@@ -28,6 +28,8 @@ struct Runtime {
     void (*before_long_work)(Runtime *);
     void *context;
     Failure failure;
+    /* If set, runs `work` on at most so many of the host's own threads, in place of the pool's. */
+    void (*on_hosts_threads)(void (*work)(void *), int most);
 };
 
 void *block_allocate(size_t size);

@@ -12,7 +12,9 @@ static int unpack_lookups(Variant *self, PyObject *lookups) {
         int is_numbered = lookup->fetch == FETCH_ROOT || lookup->fetch == FETCH_ITEM || lookup->fetch == FETCH_CELL;
         lookup->position = is_numbered ? PyLong_AsSsize_t(lookup->key) : 0;
         if (lookup->distinct) self->distinct[self->distinct_count++] = k;
-        if (lookup->expect == EXPECT_ARRAY) self->arrays[self->array_count++] = k;
+        if (lookup->expect != EXPECT_ARRAY) continue;
+        self->arrays[self->array_count++] = k;
+        self->has_tensors |= PyTuple_GET_SIZE(lookup->expected) > 3 && PyCapsule_CheckExact(PyTuple_GET_ITEM(lookup->expected, 3));
     }
     return 0;
 }

@@ -1,0 +1,27 @@
+/* PyTorch's threads spin after each of its operators, and would take the cores from ours. So tensors' kernels run on
+ * those threads, through the OpenMP runtime that PyTorch has loaded. */
+#include "dispatch.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+static void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+static int (*max_threads)(void);
+static int is_settled;
+
+/* The caller holds the GIL. */
+int has_openmp(void) {
+    if (!is_settled) parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel"), max_threads = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
+    is_settled = 1;
+    return parallel && max_threads;
+}
+
+void on_openmp_threads(void (*work)(void *), int most) {
+    int theirs = max_threads();
+    parallel(work, NULL, (unsigned)(theirs < most ? theirs : most), 0);
+}
+
+/* OpenMP hangs in a forked child. */
+static void forget_openmp(void) { parallel = NULL, is_settled = 1; }
+
+void openmp_start(void) { pthread_atfork(NULL, NULL, forget_openmp); }

@@ -81,9 +81,9 @@ static void errors(void) {
     WITH(call->workspace.bytes = 300, IX_NO_ROOM, "the workspace is too small");
 
     Call *call = prepare();
-    assert(open_first()->run(call->inputs, NULL, &call->workspace, NULL) == IX_OK && call->x[0] == 0);
+    assert(open_first()->check(call->inputs, &call->workspace, NULL) == IX_OK && call->x[0] == 0);
     call->ids[5] = -SIZE - 1;
-    assert(open_first()->run(call->inputs, NULL, &call->workspace, NULL) == IX_BAD_INDEX);
+    assert(open_first()->check(call->inputs, &call->workspace, NULL) == IX_BAD_INDEX);
 }
 
 /* Nothing bounds the result of bincount, so the run asks for room. */

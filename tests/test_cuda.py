@@ -266,3 +266,11 @@ def test_clean_under_the_sanitizers(simulator):
     command = [sys.executable, "-m", "pytest", "-qs", Path(__file__), "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "3 passed" in result.stdout, (result.stdout + result.stderr)[-3000:]
+
+
+def test_a_failed_call_leaves_no_half_sent_constant(cuda):
+    table = seq(4)
+    jitted = on_cuda(lambda x, n: np.ones((n, 1), "f4") * table + x)
+    with pytest.raises(MemoryError):
+        jitted(seq(4), 2**35)
+    assert jitted(seq(4), 1).tolist() == [[2, 4, 6, 8]]

@@ -256,3 +256,14 @@ def test_threads_need_no_current_context(simulator, cupy):
         for thread in threads:
             getattr(thread, step)()
     assert results == {k: 2 * k + 2 for k in range(8)}
+
+
+def test_shared_memory_outlives_its_consumers_work(simulator):
+    array, was_there = ix.asarray(seq(4), "cuda"), []
+    address = array._memory.parts[0].address
+    array.__dlpack__(stream=STREAM)
+    simulator.enqueue(STREAM, lambda: was_there.append(address in simulator.allocated))
+    del array
+    ix.asarray(seq(4), "cuda").numpy()
+    ix.synchronize()
+    assert was_there == [True]

@@ -58,6 +58,16 @@ def test_writes_masks_sums_and_errors(simulated, narrow, tmp_path, monkeypatch):
         assert f"index {bad} is out of bounds" in str(error)
 
 
+def test_a_run_that_lacks_room_has_written_nothing(simulated, tmp_path):
+    def function(x, y, ids):
+        counts = np.bincount(ids)
+        x += 1
+        np.add.at(y, counts % 2, np.float32(1.5))
+
+    ix.export(function, ix.Spec(2, "f4"), ix.Spec(2, "f4"), ix.Spec(K, "i8"), path=tmp_path, device="cuda")
+    check(ix.load(tmp_path), seq(2), seq(2), np.array([3000, 1, 1]), reference=function, compiled=False)
+
+
 def test_it_runs_on_the_callers_stream_and_memory(simulated, tmp_path):
     if not simulated:
         pytest.skip("looks into the simulator")

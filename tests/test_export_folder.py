@@ -121,3 +121,9 @@ def test_a_failed_export_leaves_the_earlier_one_whole(path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             ix.export(abs, VECTOR, path=path)
         assert contents(path) == before
+
+
+def test_folders_with_odd_names_give_different_libraries(tmp_path):
+    for name in ("a.b", "a b"):
+        ix.export(abs, VECTOR, path=tmp_path / name)
+    assert len({library.name for library in tmp_path.glob("*/*.so")}) == 2

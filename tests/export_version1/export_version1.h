@@ -69,12 +69,15 @@ typedef struct {
     ix_status (*measure)(const ix_array *inputs, ix_array *outputs, ix_workspace *, ix_error *);
 
     /* Fills the outputs, and gives each its dtype, rank and actual shape. It allocates nothing.
-     * If it fails, it has written no input and no shape. With null `outputs` it only looks for errors.
+     * If it fails, it has written no input and no shape.
      * Runs at the same time each need their own workspace. */
     ix_status (*run)(const ix_array *inputs, ix_array *outputs, ix_workspace *, ix_error *);
 
     /* How many threads a run may use, the caller's included. Results do not depend on it. */
     void (*set_threads)(int32_t count);
+
+    /* Gives the error that `run` would, if any, and writes only the workspace. */
+    ix_status (*check)(const ix_array *inputs, ix_workspace *, ix_error *);
 } ix_library;
 
 #endif

@@ -23,7 +23,7 @@ from indexfuse.ir.build import FALSE, TRUE, ZERO
 from indexfuse.ir.dtypes import BOOL, INT64, UINT32
 from indexfuse.ir.expr import Expr, extent, find
 from indexfuse.ir.kernel import Buffer
-from indexfuse.ir.plan import Allocate, Fill, Free, Plan, ReadSize, exprs_of
+from indexfuse.ir.plan import Allocate, Commit, Fill, Free, Plan, ReadSize, exprs_of
 from indexfuse.ir.polynomial import multiply_all
 
 _WRITE, _READ = -1, -2  # what `native/cuda.c` does besides launching a kernel
@@ -43,7 +43,9 @@ class CudaEmitter:
         steps = [Allocate(status), Allocate(spare), *[clean] * can_fail, *steps]
         flat = replace(plan, steps=tuple(_in_a_row(steps)))
         host = _Launcher(name, Frame(flat, params), target, self._kernels, status if can_fail else None, spare)
-        host.run([*steps, *[None] * can_fail])
+        commit = next((place for place, step in enumerate(steps) if isinstance(step, Commit)), len(steps))
+        # A run that lacks room must have written nothing, so what is needed after the commit point is claimed before.
+        host.run([*steps[:commit], *_allocations(steps[commit:]), *steps[commit:], *[None] * can_fail])
         return flat, host.function.module.text()
 
     def embedded(self) -> dict[str, bytes]:
@@ -61,6 +63,14 @@ def _in_a_row(steps: Sequence[Step]) -> Iterator[plans.Step]:
         if isinstance(step, Repeat):
             yield from _in_a_row(step.steps)
         elif isinstance(step, Allocate | Free | ReadSize):
+            yield step
+
+
+def _allocations(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, Repeat) and (inner := list(_allocations(step.steps))):
+            yield Repeat(step.count, inner)
+        elif isinstance(step, Allocate):
             yield step
 
 

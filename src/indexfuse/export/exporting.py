@@ -1,5 +1,6 @@
 """`ix.export`: its stages, in order."""
 
+import hashlib
 import os
 import re
 import tempfile
@@ -43,6 +44,8 @@ def export(
     cpu, destination = targets.named(target), Path(os.path.abspath(path))
     compiler = linking.find_compiler(targets.architecture(cpu))
     name = re.sub(r"[^A-Za-z0-9_-]", "_", destination.name)[:100]
+    if name != destination.name:  # two folders' libraries must not share a name
+        name += "_" + hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]
     emitter: Emitter = CpuEmitter() if device == "cpu" else CudaEmitter()
     with _compiling:
         interface = Interface(f, specs)

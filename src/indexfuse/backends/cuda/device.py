@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from indexfuse.backends.gpu.shader import Shader
 from indexfuse.backends.gpu.transfer import upload
 
 OWN_STREAM = 1  # the legacy default stream, as both the driver and DLPack number it
+_THREADS_STREAM = 2  # stands for another stream in each thread
 _POOL_BYTES = 1 << 30  # that stay with the pool when they are idle
 
 # A short upload travels in a launch's parameter. Unlike a copy from the host, that never waits and can be captured.
@@ -42,10 +44,11 @@ class _Held:
     """Memory of our pool. The collector may run in any thread, even during a capture, so it is freed later."""
 
     address: Any
-    released: "deque[Any]"
+    released: "deque[tuple[Any, bool]]"
+    is_shared: bool = False  # with a stream that ours knows nothing of
 
     def __del__(self) -> None:
-        self.released.append(self.address)
+        self.released.append((self.address, self.is_shared))
 
 
 class _Command(NamedTuple):
@@ -87,7 +90,9 @@ class CudaDevice:
 
     @property
     def queue(self) -> Hashable:
-        return None if self._capturing else (self.ordinal, self._stream)
+        return (
+            None if self._capturing else (self.ordinal, self._stream, get_ident() * (self._stream == _THREADS_STREAM))
+        )
 
     @contextmanager
     def _current(self) -> Iterator[Any]:
@@ -128,6 +133,10 @@ class CudaDevice:
                 finally:
                     api.cuEventDestroy(event)
 
+    def share(self, block: Block, stream: int) -> None:
+        if isinstance(block.owner, _Held) and stream not in (0, OWN_STREAM):
+            block.owner.is_shared = True
+
     def from_pool(self, nbytes: int) -> Block:
         """Our own pool, as the default one gives its memory back at every wait, and is not ours to tune."""
         with self._current() as api:
@@ -145,7 +154,10 @@ class CudaDevice:
 
     def _free_released(self) -> None:
         while self._freed:
-            checked(self._api.cuMemFreeAsync(self._freed.popleft(), OWN_STREAM))
+            address, is_shared = self._freed.popleft()
+            if is_shared:  # that stream may be gone by now, so it cannot be named
+                checked(self._api.cuCtxSynchronize())
+            checked(self._api.cuMemFreeAsync(address, OWN_STREAM))
 
     def allocate(self, nbytes: int) -> Memory:
         """A block that recorded work uses must stay ours until that is submitted, so the call reuses it itself."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from indexfuse.backends.cuda.device import CudaDevice
+from indexfuse.backends.gpu.device import Block
 
 _CUDA, _BFLOAT = 2, 4  # DLPack's codes
 _NO_WAIT = -1
@@ -33,6 +34,7 @@ class Exported:
     window: Any  # an ndarray at the device's address, which keeps the memory alive; its elements are never touched
     device: CudaDevice
     stream: int  # that last wrote it
+    block: Block | None = None  # if it is of our pool
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, self.device.ordinal
@@ -50,6 +52,8 @@ class Exported:
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         if is_bfloat:
             tensor.code = _BFLOAT
+        if self.block:
+            self.device.share(self.block, stream or 0)
         if stream != _NO_WAIT:
             with self.device.lock:
                 self.device.order(self.stream, stream or 0)

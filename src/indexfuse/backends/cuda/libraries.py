@@ -33,10 +33,10 @@ class _Library:
 
     def fresh(self, block: Block, shape: tuple[int, ...], dtype: Any) -> Any:
         strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-        return self.view(array_at(block.address, dtype, shape, strides, block))
+        return self.view(array_at(block.address, dtype, shape, strides, block), block)
 
-    def view(self, window: Any) -> Any:
-        return importer_of(self._like)(Exported(window, self._device, self.stream))
+    def view(self, window: Any, block: Block | None = None) -> Any:
+        return importer_of(self._like)(Exported(window, self._device, self.stream, block))
 
 
 class _Torch(_Library):
@@ -105,6 +105,8 @@ def adopt(array: Any) -> tuple[Any, Memory]:
     if ordinal := array.__dlpack_device__()[1]:
         raise DeviceError(f"An ix.Array lives on the first GPU, but x is on GPU {ordinal}. Pass x to ix.jit as it is.")
     (array.detach() if is_tensor(array) else array).__dlpack__(stream=OWN_STREAM)
+    if is_tensor(array) and array.is_cuda:  # so that PyTorch does not reuse it under our kernels
+        array.record_stream(sys.modules["torch"].cuda.default_stream(0))
     window = host_array(array)
     return window, borrowed(window.ctypes.data, window)
 
@@ -113,4 +115,6 @@ def export(description: Any, memory: Memory) -> Exported:
     """Of an ix.Array."""
     address = memory.parts[0].address + (description.ctypes.data - memory.address) * bool(description.size)
     layout = description.dtype, description.shape, description.strides
-    return Exported(array_at(address, *layout, memory, description.flags.writeable), device_at(0), OWN_STREAM)
+    return Exported(
+        array_at(address, *layout, memory, description.flags.writeable), device_at(0), OWN_STREAM, memory.parts[0]
+    )

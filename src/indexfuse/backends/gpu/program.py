@@ -81,6 +81,9 @@ class Program:
                 except CheckFailedError as lowest:
                     return None, lowest.failure
                 return None, first.failure
+            except BaseException:
+                self._caches.uploads.clear()  # some may have been recorded, and never sent
+                raise
             finally:
                 device.discard()
 

@@ -123,7 +123,8 @@ static ix_status run_entry(const Entry *entry, const int64_t *params, ix_array *
     return IX_OK;
 }
 
-static ix_status run(const ix_array *inputs, ix_array *outputs, ix_workspace *workspace, ix_error *error) {
+static ix_status enter(const Entry *entry, const ix_array *inputs, ix_array *outputs, ix_workspace *workspace,
+                       ix_error *error) {
     int64_t params[program.param_count + 1];
     ix_workspace none = {NULL, 0, NULL};
     const char *constants;
@@ -135,12 +136,20 @@ static ix_status run(const ix_array *inputs, ix_array *outputs, ix_workspace *wo
     for (int k = 0; k < program.constant_count; k++) {
         params[program.constants[k].word] = (int64_t)constants + program.constants[k].offset;
     }
-    if (!outputs && program.library.output_count) return run_entry(&program.checks, params, NULL, workspace, error);
-    status = run_entry(&program.whole, params, outputs, workspace, error);
-    if (status != IX_BAD_INDEX && status != IX_BAD_VALUE) return status;
+    status = run_entry(entry, params, outputs, workspace, error);
+    if (entry == &program.checks || (status != IX_BAD_INDEX && status != IX_BAD_VALUE)) return status;
     /* Fused checks run in no fixed order, so the one that NumPy would meet first has to be found again. */
     ix_status first = run_entry(&program.checks, params, NULL, workspace, error);
     return first ? first : status;
+}
+
+static ix_status run(const ix_array *inputs, ix_array *outputs, ix_workspace *workspace, ix_error *error) {
+    if (!outputs && program.library.output_count) return fail(error, IX_BAD_MEMORY, "ValueError", "outputs is null");
+    return enter(&program.whole, inputs, outputs, workspace, error);
+}
+
+static ix_status check(const ix_array *inputs, ix_workspace *workspace, ix_error *error) {
+    return enter(&program.checks, inputs, NULL, workspace, error);
 }
 
 static ix_library library;
@@ -149,6 +158,7 @@ static void start(void) {
     library = program.library;
     library.measure = measure;
     library.run = run;
+    library.check = check;
     library.set_threads = device_set_threads;
     find_features();
     device_open();

@@ -75,7 +75,7 @@ class TorchProgram(Program):
             f"{whole}.{r.choice(['exp', 'sigmoid', 'relu', 'abs', 'neg', 'detach', 'square'])}()",
             f"{whole}.to(torch.{r.choice(DTYPES)})",
             f"{whole}.{r.choice(['sum', 'mean', 'amax', 'amin', 'any', 'argmax'])}({axis}, keepdim={keep})",
-            f"{whole}.{r.choice(['cumsum', 'softmax'])}({axis})",
+            f"{whole}.{r.choice(['cumsum', 'double().softmax'])}({axis})",
         ]
         others = [
             f"{a}.transpose(0, {axis})",

@@ -134,6 +134,7 @@ class Network(torch.nn.Module):
 
 
 def test_a_module_with_its_parameters():
+    torch._dynamo.mutation_guard.install_generation_tagging_init()  # as any torch.compile does
     ours, theirs, ids = Network().eval(), Network().eval(), torch.tensor([[0, 3, 3], [8, 1, 0]])
     theirs.load_state_dict(ours.state_dict())
     jitted = ix.jit(ours)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from indexfuse.ir.signature import Fetch
 from indexfuse.torch.session import session
 from indexfuse.torch.table import example, find, observed
 from indexfuse.torch.tensor import Size, TracedTensor, call
 from indexfuse.trace.capture import Capture, Found
 from indexfuse.trace.protocols import contents_of
 from indexfuse.trace.recording import current, refuse
-from indexfuse.trace.standins import StandIn, is_grad_mode_wrapper, once
+from indexfuse.trace.standins import StandIn, is_torchs_wrapper, once
 
 __all__ = ["call", "capture_tensor", "stand_in_for", "undecorated"]
 
@@ -105,7 +106,7 @@ def stand_in_for(value: Any) -> Any:
         return once(StandIn, value, partial(call, value.__name__.partition(".")[0]))
     if isinstance(value, types.ModuleType):
         return once(StandIn, value)
-    if not is_function or value.__module__.startswith("torch.nn.modules") or is_grad_mode_wrapper(value):
+    if not is_function or value.__module__.startswith("torch.nn.modules") or is_torchs_wrapper(value):
         return None
     if value is torch.autograd.Function.apply.__func__:
         return once(StandIn, value, lambda *args: refuse("An autograd.Function is not followed", "Call it outside"))
@@ -115,7 +116,10 @@ def stand_in_for(value: Any) -> Any:
 
 
 def undecorated(capture: Capture, found: Found) -> Any:
-    """For a function under `@torch.no_grad()` or `@torch.inference_mode()`."""
+    """For a function under `@torch.no_grad()` or `@torch.inference_mode()`, and for one that Dynamo has patched."""
+    names = found.value.__code__.co_freevars
+    if "ctx_factory" not in names:
+        return capture.find(Fetch.CELL, found, 0, found.value.__closure__[0].cell_contents, names[0])[1]
     context = dict(zip(found.value.__code__.co_freevars, found.value.__closure__, strict=True))[
         "ctx_factory"
     ].cell_contents

@@ -134,7 +134,7 @@ class Capture:
             (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)) or _is_size(v), self._sequence),
             (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_key, v)), self._dict),
             (standins.is_errstate_wrapper, self._composite),
-            (standins.is_grad_mode_wrapper, lambda found: standins.torch_rules().undecorated(self, found)),
+            (standins.is_torchs_wrapper, lambda found: standins.torch_rules().undecorated(self, found)),
             (lambda v: type(v) is FunctionType, partial(rebind, self)),
             (lambda v: type(v) in (slice, range, MethodType) or isinstance(v, partial | Inlined), self._composite),
             (lambda v: isinstance(v, ModuleType), lambda found: self.remember(found, _Module(self, found))),

@@ -197,6 +197,7 @@ _PURE = {
         *(typing, np.dtype, np.finfo, np.iinfo, np.errstate, np.ndarray, np.s_, np.index_exp),
     )
 }
+_TORCHS_WRAPPERS = ("torch.utils._contextlib", "torch._dynamo.mutation_guard")
 _TRUSTED_PACKAGES = ("numpy", "indexfuse", "math", "ml_dtypes")
 _FOREIGN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType)
 
@@ -273,8 +274,8 @@ def is_errstate_wrapper(value: Any) -> bool:
     return type(value) is types.FunctionType and value.__code__.co_qualname.startswith("errstate.")
 
 
-def is_grad_mode_wrapper(value: Any) -> bool:
-    return type(value) is types.FunctionType and value.__globals__.get("__name__") == "torch.utils._contextlib"
+def is_torchs_wrapper(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__globals__.get("__name__") in _TORCHS_WRAPPERS
 
 
 def is_plain_enum(cls: type) -> bool:

@@ -1,11 +1,7 @@
-"""Seeded random programs with views, writes and masks, compared with NumPy at several sizes through one cache.
-
-python tests/random_programs.py FIRST_SEED COUNT [DEVICE]
-"""
+"""Seeded random programs with views, writes and masks, compared with NumPy at several sizes through one cache."""
 
 import random
 import re
-import sys
 import warnings
 
 import numpy as np
@@ -67,6 +63,9 @@ class Program:
         made = [name for name in self.values if name.startswith("v")]
         returned = made[-1:] + r.sample(list(self.values), r.randint(0, 2))
         self.source = self._source([*self.lines, f"return [{', '.join(returned)}]"])
+
+    def leave_out(self, numbers):
+        self.source = "".join(line for k, line in enumerate(self.source.splitlines(True)) if k not in numbers)
 
     def _dims(self, rank):
         return "".join(self.random.choice("aabbc1") for _ in range(rank))
@@ -236,17 +235,20 @@ def define(source, names):
     return namespace["program"]
 
 
-def check_program(seed, **options):
-    """Gives False if it was refused for the one documented reason that can apply to these programs."""
+def check_program(seed, without=(), extremes=True, **options):
+    """Gives False if it was refused for the one documented reason that can apply to these programs.
+
+    The lines numbered in `without` are left out. `extremes` adds sizes of 0 and 1, and large ones.
+    """
     program = Program(seed)
-    r = program.random
-    source = subject_source(program.source)
+    program.leave_out(without)
+    r, source = program.random, subject_source(program.source)
     jitted, reference = ix.jit(define(source, {}), **options), define(program.source, REFERENCE)
     small = {dim: r.choice([0, 1, 1, 2, 3, 7, 20]) for dim in "abc"}
     same_short = {dim: size if size <= 16 else r.randint(17, 70) for dim, size in program.sizes.items()}
     large = program.sizes | {r.choice("abc"): r.choice([300, 5000, 40_001])}
     for number, sizes in enumerate((program.sizes, same_short, small, large, program.sizes)):
-        if _largest_value(program, sizes) > MAX_ELEMENTS:
+        if _largest_value(program, sizes) > MAX_ELEMENTS or (number in (2, 3) and not extremes):
             continue
         args = program.arguments(sizes, seed + number, bad_indices=number == 4)
         try:
@@ -303,10 +305,3 @@ def _largest_value(program, sizes):
     """A generous guess, from how the example's values would grow."""
     growth = max(sizes[dim] / program.sizes[dim] for dim in sizes)
     return max(np.size(value) * max(growth, 1) ** np.ndim(value) ** 0.8 for value in program.values.values())
-
-
-if __name__ == "__main__":
-    first_seed, count = map(int, sys.argv[1:3])
-    options = {"device": sys.argv[3]} if sys.argv[3:] else {}
-    refused = sum(not check_program(seed, **options) for seed in range(first_seed, first_seed + count))
-    print(f"{count - refused} programs agree with NumPy, {refused} were refused")

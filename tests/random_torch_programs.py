@@ -1,10 +1,6 @@
-"""The random programs under PyTorch's rules, compared with eager PyTorch, gradients included.
-
-python tests/random_torch_programs.py FIRST_SEED COUNT [DEVICE]
-"""
+"""The random programs under PyTorch's rules, compared with eager PyTorch, gradients included."""
 
 import re
-import sys
 import warnings
 from contextlib import suppress
 
@@ -106,15 +102,18 @@ class TorchProgram(Program):
         )
 
 
-def check_torch_program(seed, **options):
+def check_torch_program(seed, without=(), extremes=True, **options):
     """Gives False if it was refused for a documented reason."""
     program = TorchProgram(seed)
+    program.leave_out(without)
     source = subject_source(program.source)
     jitted, reference = ix.jit(define(source, NAMES), **options), define(program.source, NAMES)
     # PyTorch gives a gradient to every writer of an element, and none through some writes.
     gradients = not re.search(r"\[.*(first|\[).*\] .?= |amax'|\*=", program.source)
     other = {dim: program.random.choice([1, 2, 3, 7, 20]) for dim in "abc"}
     for number, sizes in enumerate((program.sizes, other, program.sizes)):
+        if number == 1 and not extremes:
+            continue
         args = program.arguments(sizes, seed + number, bad_indices=number == 2)
         try:
             check_torch(
@@ -136,10 +135,3 @@ def check_torch_program(seed, **options):
             error.add_note(f"seed {seed}\n{source}{dict(zip(program.parameters, described, strict=True))}")
             raise
     return True
-
-
-if __name__ == "__main__":
-    first_seed, count = map(int, sys.argv[1:3])
-    options = {"device": sys.argv[3]} if sys.argv[3:] else {}
-    refused = sum(not check_torch_program(seed, **options) for seed in range(first_seed, first_seed + count))
-    print(f"{count - refused} programs agree with PyTorch, {refused} were refused")

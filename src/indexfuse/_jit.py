@@ -2,13 +2,12 @@
 
 import functools
 import os
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
-from indexfuse import _pipeline
+from indexfuse import _pickling, _pipeline
 from indexfuse._devices import check_name, device_for
 from indexfuse._errors import TraceError
 from indexfuse._explain import Explanation, explain
@@ -138,15 +137,13 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
             "Pass a copy of one, or pass the whole array and slice it inside the function."
         )
 
+    @functools.cached_property
+    def _twin(self) -> Any:
+        return _pickling.twin_of(self._function)
+
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name if that finds it, as for a function. The copy compiles again."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = functools.reduce(
-            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
-        return (
-            name if found is self else (type(self), (self._function, self._device, self._errors, self._deterministic))
-        )
+        """No compiled code is sent."""
+        return _pickling.reduced(self, self._device, self._errors, self._deterministic)
 
 
 class Operation(Jitted[P, R]):

@@ -65,7 +65,15 @@ def stage_operands(kernel: Kernel, new_buffer: NewBuffer) -> list[Kernel]:
         stages.append(Kernel(build.loops_of(loops), operand, load, where=where, counter=counter))
         return load
 
-    where = staged(kernel.where, TRUE)
+    if kernel.counter and is_unsafe(kernel.where):
+        # Only a counted kernel may have a loop whose length depends on another, so the mask is copied flat.
+        (block, within), length = kernel.loops[:2], kernel.counter.block
+        flat, copy = build.loop("flat", kernel.counter.size), new_buffer(kernel.where.dtype, (kernel.counter.size,))
+        mask = build.substitute(kernel.where, {block: build.quot(flat, length), within: build.rem(flat, length)})
+        stages.append(Kernel((flat,), mask, copy.load((flat,))))
+        where = copy.load((build.add(build.multiply(block, length), within),))
+    else:
+        where = staged(kernel.where, TRUE)
     coords = []
     for coord, size in zip(target.args, target.value.shape, strict=True):
         coords.append(build.clamp(staged(coord, where), size) if is_unsafe(coord) else coord)

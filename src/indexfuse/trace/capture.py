@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -53,6 +53,13 @@ def _is_key(value: Any) -> bool:
     """Whether its stand-in, if it has one, finds it in a dict."""
     is_type = isinstance(value, type) and standins.stand_in_for(value) is not None
     return is_type or isinstance(value, np.generic) or standins.is_plain_enum(type(value)) or _is_plain(value)
+
+
+def _refuse_dask(found: Found) -> NoReturn:
+    raise TypeError(
+        f"{found.name} is a Dask collection, and a jitted function takes arrays that are in memory. Call it on each "
+        "chunk, with map_blocks or dask.delayed. The guide is docs/dask.md, in indexfuse's repository."
+    )
 
 
 class Capture:
@@ -140,6 +147,7 @@ class Capture:
             (lambda v: isinstance(v, ModuleType), lambda found: self.remember(found, _Module(self, found))),
             (lambda v: isinstance(v, type), lambda found: self.mirrors.of(found.value)),
             (standins.is_foreign, self._foreign),
+            (lambda v: hasattr(type(v), "__dask_graph__"), _refuse_dask),
             (lambda v: True, self._instance),
         ]
 

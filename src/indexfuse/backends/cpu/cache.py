@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import platformdirs
 from indexfuse.backends.cpu.target import Target, object_code
 
 MAX_BYTES = 256 << 20
+_BYTES_BETWEEN_TRIMS = 1 << 20  # on average
 _DIGEST_BYTES = 32
 
 
@@ -27,27 +29,41 @@ def cached_object_code(source: str, target: Target) -> bytes:
     """An entry is the code, after a digest of its key and itself."""
     key = hashlib.sha256(f"{llvmlite.__version__}\n{target}\n{source}".encode()).digest()
     path = folder() / f"{key.hex()}.ixcode"
-    with suppress(OSError):
-        data = path.read_bytes()
-        if data[:_DIGEST_BYTES] == hashlib.sha256(key + data[_DIGEST_BYTES:]).digest():
-            return data[_DIGEST_BYTES:]
+    with suppress(OSError), path.open("rb") as file:
+        status, digest, code = os.fstat(file.fileno()), file.read(_DIGEST_BYTES), file.read()
+        # The folder may have been made by someone else, and an entry is code that we run.
+        is_ours = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        if is_ours and digest == hashlib.sha256(key + code).digest():
+            return code
     code = object_code(source, target)
     with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".ixcode", delete=False) as unfinished:
-            unfinished.write(hashlib.sha256(key + code).digest() + code)
-        os.replace(unfinished.name, path)
-        if key[0] < 4:  # listing the folder is slow, so only one write in 64 does
-            _remove_oldest()
+        _store(path, hashlib.sha256(key + code).digest() + code)
     return code
 
 
+def _store(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if secrets.randbelow(_BYTES_BETWEEN_TRIMS) < len(data):  # listing the folder is slow
+        _remove_oldest()
+    # It is named as an entry, so that what a killed process leaves is removed in its turn.
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".ixcode", delete=False) as unfinished:
+        try:
+            unfinished.write(data)
+            unfinished.flush()
+            os.replace(unfinished.name, path)
+        finally:
+            Path(unfinished.name).unlink(missing_ok=True)
+
+
 def _remove_oldest() -> None:
-    total = 0
-    for _, size, path in sorted([(p.stat().st_mtime, p.stat().st_size, p) for p in entries()], reverse=True):
-        total += size
+    found, total = [], 0
+    for path in entries():
+        with suppress(FileNotFoundError):  # another process is doing the same
+            found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda entry: -entry[0].st_mtime):
+        total += status.st_size
         if total > MAX_BYTES:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
 def clear() -> int:

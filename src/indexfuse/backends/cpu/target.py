@@ -1,11 +1,18 @@
 """The CPU that code is generated for, and LLVM's part in generating it."""
 
+import os
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from typing import Any
 
 import llvmlite.binding as llvm
+
+_LIBRARIES_PER_LINKER = 16
+
+# Any thread may hold llvmlite's lock, as the collector unloads code. A forked child would wait for it for ever.
+_lock = llvm.ffi.lib._lock
+os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 
 @dataclass(frozen=True)
@@ -46,15 +53,20 @@ def host() -> Target:
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
-def optimised(source: str, target: Target) -> Any:
-    """The emitter has already vectorised and hoisted, so a few clean-up passes are enough."""
-    module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = target.triple, str(target.machine.target_data)
+@cache
+def _passes() -> Any:
+    """The emitter has already vectorised and hoisted, so a few clean-up passes are enough. llvmlite never frees them."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target.machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    return passes
+
+
+def optimised(source: str, target: Target) -> Any:
+    module = llvm.parse_assembly(source, llvm.create_context())  # a context keeps every constant that it has seen
+    module.triple, module.data_layout = target.triple, str(target.machine.target_data)
+    _passes().run(module, llvm.create_pass_builder(target.machine, llvm.create_pipeline_tuning_options(speed_level=2)))
     return module
 
 
@@ -62,8 +74,9 @@ def object_code(source: str, target: Target) -> bytes:
     return bytes(target.machine.emit_object(optimised(source, target)))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """One keeps 9 kB for each library it has ever loaded, and is freed with the last of them. So each loads a few."""
     return llvm.create_lljit_compiler(host().machine)
 
 
@@ -75,4 +88,5 @@ def load(code: bytes, symbols: tuple[str, ...]) -> Any:
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    return builder.link(_linker(), f"indexfuse{next(_libraries)}")
+    number = next(_libraries)
+    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"indexfuse{number}")

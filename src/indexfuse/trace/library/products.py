@@ -221,6 +221,8 @@ def einsum(
 @implements(np.cross)
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    if not (as_array(a).ndim and as_array(b).ndim):
+        raise ValueError("At least one array has zero dimension")
     a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     lengths = operator.index(a.shape[-1]), operator.index(b.shape[-1])
     if not set(lengths) <= {2, 3}:

@@ -1,0 +1,41 @@
+"""A decorated function is pickled as the plain one would be: by name, or by value where cloudpickle chooses that.
+
+The decorator has taken the function's name, so the pickler is given a copy that is named `f._twin`.
+"""
+
+import sys
+from functools import reduce, update_wrapper
+from types import FunctionType
+from typing import Any
+
+_SUFFIX = "._twin"
+
+
+def _named(module: str, name: str) -> Any:
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+
+
+def twin_of(function: FunctionType) -> FunctionType:
+    return FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+
+
+def reduced(jitted: Any, *options: Any) -> tuple[Any, ...] | str:
+    function, name = jitted._function, getattr(jitted, "__qualname__", "")
+    if _named(jitted.__module__, name) is not jitted:
+        return type(jitted), (function, *options)
+    if not isinstance(function, FunctionType):
+        return name
+    twin = update_wrapper(jitted._twin, function)
+    del twin.__wrapped__
+    for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+        setattr(twin, attribute, getattr(function, attribute))
+    twin.__qualname__ = name + _SUFFIX
+    return _restored, (type(jitted), twin, *options)
+
+
+def _restored(kind: Any, twin: FunctionType, *options: Any) -> Any:
+    name = twin.__qualname__.removesuffix(_SUFFIX)
+    if getattr(owner := _named(twin.__module__, name), "_twin", None) is twin:
+        return owner
+    twin.__qualname__ = name
+    return kind(twin, *options)

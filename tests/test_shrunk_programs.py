@@ -1,0 +1,24 @@
+"""Faults that `fuzz.py` found, each in its smallest form."""
+
+import numpy as np
+import pytest
+from compare import check, seq
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@pytest.mark.parametrize("size", [2, 50, 9000])
+def test_a_counted_write_whose_mask_reads_the_target_elsewhere(size):
+    def reversed_mask(x, values):
+        x[x[::-1] > 0] = values
+
+    def row_as_mask(x):
+        x[..., x > 0] = x.reshape(len(x), -1).copy()[0]
+
+    x = seq(size) % 3
+    check(reversed_mask, x, seq(np.count_nonzero(x)))
+    check(row_as_mask, seq(1, size))
+
+
+def test_the_cross_product_of_a_scalar():
+    assert type(check(lambda a, b: np.cross(a, b), seq(3), seq()).error) is ValueError

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from peers import PEERS
 from timing import machine, result_of, seconds_per_call, show_time, use_an_empty_cache
 from workloads import WORKLOADS
@@ -30,10 +31,12 @@ def _copy_on_two_threads(source, target):
     other.result()
 
 
-def _copy_of_the_same_bytes(name, args, result):
+def _copies_of_the_same_bytes(name, args, result):
     """As many as the workload must read and write: a selection reads only what it returns."""
     read = result.nbytes if name.startswith(("embedding", "select")) else sum(array.nbytes for array in args)
-    return _copy_on_two_threads, [np.ones((read + result.nbytes) // 2, np.uint8) for _ in range(2)]
+    source, target = (np.ones((read + result.nbytes) // 2, np.uint8) for _ in range(2))
+    tensors = torch.from_numpy(target), torch.from_numpy(source)
+    return [("copy", _copy_on_two_threads, (source, target)), ("copy", torch.Tensor.copy_, tensors)]
 
 
 def _on_one_thread(function, *args):
@@ -62,7 +65,7 @@ def measure(name):
     if contenders[-1][0] == "ExecuTorch":
         contenders.append(("one thread", _on_one_thread, (jitted, *args)))
     if name.startswith(STREAMING) and name != "embedding_bag":
-        contenders.append(("copy", *_copy_of_the_same_bytes(name, args, expected)))
+        contenders += _copies_of_the_same_bytes(name, args, expected)
     times = {}
     for (who, *_), seconds in zip(contenders, seconds_per_call(*[c[1:] for c in contenders]), strict=True):
         times[who] = min(times.get(who, math.inf), seconds)

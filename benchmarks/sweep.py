@@ -9,6 +9,7 @@ import argparse
 import os
 import subprocess
 import sys
+import time
 import timeit
 from functools import partial
 from itertools import product
@@ -16,7 +17,7 @@ from itertools import product
 import numpy as np
 import torch
 import workloads
-from timing import machine, result_of, seconds_per_call, use_an_empty_cache
+from timing import PAUSE_SECONDS, machine, result_of, seconds_per_call, use_an_empty_cache
 
 import indexfuse as ix
 from indexfuse.backends.cpu import target
@@ -93,6 +94,7 @@ def lead(functions, args):
     np.testing.assert_array_equal(result_of(jitted, ours), result_of(plain, args))
     times = []
     for call in (partial(jitted, *ours), partial(numpys or plain, *args), partial(torchs, *tensors)):
+        time.sleep(PAUSE_SECONDS)
         number = max(int(0.004 / timeit.timeit(call, number=1)), 1)
         times.append(min(timeit.repeat(call, number=number, repeat=7 if args[-1].size < 10**7 else 2)) / number)
     return min(times[1:]) / times[0]

@@ -1,6 +1,5 @@
-"""The devices that code can run on, and the CPU's threads."""
+"""The devices that code can run on."""
 
-import os
 import sys
 from contextlib import suppress
 
@@ -66,25 +65,3 @@ def _is_tensor(signature: Signature, argument: Argument) -> bool:
     return "torch" in sys.modules and issubclass(
         signature.lookups[argument.lookup].expected[0], sys.modules["torch"].Tensor
     )
-
-
-def set_num_threads(n: int) -> None:
-    """Sets how many threads a call may use, the caller's included. Results do not depend on it."""
-    _native.set_num_threads(n)
-
-
-def get_num_threads() -> int:
-    """How many threads a call may use."""
-    return _native.get_num_threads()
-
-
-def _initial_threads() -> int:
-    setting = os.environ.get("INDEXFUSE_NUM_THREADS")
-    if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not setting.strip().isdecimal() or int(setting) < 1:
-        raise ValueError(f"INDEXFUSE_NUM_THREADS must be a positive integer, not {setting!r}")
-    return int(setting)
-
-
-set_num_threads(_initial_threads())

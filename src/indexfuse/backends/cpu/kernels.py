@@ -35,7 +35,7 @@ class _Emitter:
         self._values = Values(function, frame, partial(reductions.reduce, dict(nest.reduction_widths)))
         kernel = nest.kernel
         self._values.written = kernel.target.value if kernel.target else None
-        self._values.has_byte_permutes = target.has_compress
+        self._values.has_wide_permutes = target.has_compress
         self._values.lookahead = nest.lookahead
         self._loops = tuple(loop for loop in kernel.loops if loop is not nest.column)
         deciding = kernel.where.variables | {kernel.counter and kernel.counter.loop}
@@ -139,16 +139,17 @@ class _Emitter:
                 yield
 
     def _vector_loops(self, depth: int, start: Value, stop: Value) -> None:
-        function, loop = self._function, self._loops[depth]
+        function, loop, earliest = self._function, self._loops[depth], start
         for width in self._nest.widths:
             last = function.binary("sub", stop, constant(width))
-            if self._nest.overlaps and width == self._nest.widths[-2]:
-                end = function.select(function.binary("icmp sle", start, last), stop, start)
+            overlaps = self._nest.overlaps and width == self._nest.widths[-2]
+            if overlaps:
+                end = function.select(function.binary("icmp sle", earliest, last), stop, start)
             else:
                 whole = function.binary("and", function.binary("sub", stop, start), constant(-width))
                 end = function.binary("add", start, whole)
             with function.range(start, end, width) as position:
-                first = function.intrinsic("smin", position, last) if self._nest.overlaps and width > 1 else position
+                first = function.intrinsic("smin", position, last) if overlaps else position
                 self._look_ahead(loop, first, function.binary("add", last, constant(1)))
                 for step in range(width if self._nest.unrolled else 1):
                     with function.scope():

@@ -52,15 +52,23 @@ def _swap_bytes(function: Function, value: Value, buffer: Buffer) -> Value:
     return function.convert("bitcast", function.intrinsic("bswap", bits), value.element)
 
 
-def load(function: Function, place: Place, *, hoist: bool = True) -> Value:
+def load(function: Function, place: Place, *, hoist: bool = True, has_gather: bool = False) -> Value:
     def read(pointer: Value, lanes: int) -> Value:
         text = f"load {vector_type(place.element, lanes)}, {pointer}, align 1"
+        if pointer.lanes > 1:
+            rest = Value("poison", place.element, lanes)
+            name = f"llvm.masked.gather.{mangled(rest)}.{mangled(pointer)}"
+            text = function.declare(name, rest.type, pointer, constant(1, "i32"), constant(1, "i1", lanes), rest)
         if not hoist:
             return function.here(text, place.element, lanes)
         return function.pure(text, place.element, lanes, pointer, level=function.guard_level)
 
     positions = place.positions()
-    if positions is None:
+    if has_gather and place.varying and len(place.offsets) >= 16 and place.buffer.dtype.bits >= 32:
+        pointers = function.address(place.base, place.varying, f"[{place.scale} x i8]")
+        pointers = function.address(pointers, constants(place.offsets)) if any(place.offsets) else pointers
+        value = read(pointers, pointers.lanes)
+    elif positions is None:
         value = function.pack([read(place.pointer(function, lane), 1) for lane in range(len(place.offsets))])
     else:
         value = function.shuffle(read(place.lowest(function), max(positions) + 1), positions)
@@ -131,7 +139,8 @@ def _masked_store(function: Function, value: Value, pointer: Value, mask: Value)
 
 
 def prefetch(function: Function, place: Place, *, to_write: bool) -> None:
-    for offset in range(min(place.offsets), max(place.offsets) + 1, CACHE_LINE):
+    low, high = min(place.offsets), max(place.offsets)
+    for offset in (*range(low, high, CACHE_LINE), high):  # the lanes need not start a line
         pointer = function.address(place.base, constant(offset))
         hints = [constant(hint, "i32") for hint in (to_write, 3, 1)]
         function.line(function.declare("llvm.prefetch.p0", "void", pointer, *hints))

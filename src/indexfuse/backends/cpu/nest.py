@@ -17,6 +17,8 @@ _SHORT_AXIS = 16
 STREAMING_BYTES = 8 << 20
 _HEAVY_POINT = 128
 _MANY_LOADS = 8
+_SMALL_BODY = 16  # operations
+_SUM_BYTES = 256
 _PREFETCH_BYTES = 4096
 _MAX_PREFETCH_STEPS = 16
 
@@ -176,15 +178,18 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
         return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work
     width = _width(exprs, last, target)
+    is_small = not kernel.counter and sum(1 for e in walk(across or exprs) if last in e.variables) <= _SMALL_BODY
     if across:
         # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
-        small = not kernel.counter and sum(1 for expr in walk(across) if last in expr.variables) <= 16
-        widths = (8 * width, width, 1) if small else (width, 1)
+        widths = [width * _SUM_BYTES // target.vector_bytes, width] if is_small else [width]
     else:
-        # Two vectors take one prefetch between them, or overlap their long chains of arithmetic.
-        is_double = (nest.lookahead or find(exprs, "multiply_add")) and not kernel.counter
-        widths = (_width(exprs, last, target, 2) if is_double else width, 1)
-    return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
+        # Two vectors take one prefetch between them, or overlap their misses or their long chains of arithmetic.
+        gathers = target.has_compress and any(step_along(load, last) is None for load in kernel.loads())
+        is_double = (nest.lookahead or gathers or find(exprs, "multiply_add")) and not kernel.counter
+        widths = [_width(exprs, last, target, 2) if is_double else width]
+    if is_small and len(kernel.loops) > 1:  # each row has a tail
+        widths += [narrower for narrower in (16, 4) if narrower < widths[-1]]
+    return replace(nest, row=last, widths=(*widths, 1), overlaps=_is_idempotent(kernel))
 
 
 def _unrolled(nest: Nest) -> Nest:

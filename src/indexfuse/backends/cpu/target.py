@@ -55,7 +55,7 @@ def host() -> Target:
 
 @cache
 def _passes() -> Any:
-    """The emitter has already vectorised and hoisted, so a few clean-up passes are enough. llvmlite never frees them."""
+    """The emitter has vectorised and hoisted, so a few clean-up passes are enough. llvmlite never frees them."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()

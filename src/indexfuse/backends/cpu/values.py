@@ -71,7 +71,7 @@ class Values:
     def __init__(self, function: Function, frame: Frame, reduce: "Callable[[Values, Expr], Value]") -> None:
         self.function, self._frame, self._reduce = function, frame, reduce
         self.written: Buffer | None = None  # loads of it stay where they are
-        self.has_byte_permutes = False
+        self.has_wide_permutes = False  # of bytes; such a CPU also gathers quickly
         self.lookahead: Lookahead | None = None
         self.bind(Tile, Tile())
 
@@ -157,10 +157,11 @@ class Values:
             word = self.word(expr, "i8" if expr.dtype is BOOL else element_type(expr.dtype))
             return function.binary("icmp ne", word, constant(0, "i8")) if expr.dtype is BOOL else word
         if op == "load":
-            if self.has_byte_permutes and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
+            if self.has_wide_permutes and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
                 return self._look_up_bytes(expr, *lookup)
             self.prefetch(expr)
-            return memory.load(function, self.place(expr), hoist=expr.value is not self.written)
+            hoist = expr.value is not self.written
+            return memory.load(function, self.place(expr), hoist=hoist, has_gather=self.has_wide_permutes)
         if op in ("reduce", "fold", "index", "clamp", "require"):
             operands = [self.of(operand).level for operand in self._operands(expr)]
             with function.at(max(function.guard_level, self._level(expr), *operands)):

@@ -1,6 +1,4 @@
 /* The CPU as a library's device: the thread pool. */
-#define _GNU_SOURCE
-#include <sched.h>
 #include <stdlib.h>
 
 #include "program.h"
@@ -14,10 +12,9 @@ void device_set_threads(int32_t count) {
 
 void device_open(void) {
     const char *setting = getenv("INDEXFUSE_NUM_THREADS");
-    cpu_set_t allowed;
     int count = setting ? atoi(setting) : 0;
     pool_start();
-    device_set_threads(count > 0 ? count : sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed));
+    device_set_threads(count > 0 ? count : pool_threads());
 }
 
 __attribute__((destructor)) static void unload(void) { pool_stop(); }

@@ -243,6 +243,8 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+__attribute__((visibility("default"))) const int indexfuse_native = 1; /* how threadpoolctl knows this library */
+
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -1,17 +1,26 @@
 /* The thread pool. The caller claims tasks along with the workers, and waits only for tasks that one has begun,
- * so a worker that is asleep or has lost its core delays nothing. */
+ * so a worker that is asleep delays nothing. One that loses its core in a task is given the caller's. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "runtime.h"
 
+#ifndef __linux__ /* which alone has affinity: elsewhere a set is just a count */
+#define cpu_set_t int
+#define CPU_ZERO(set) (*(set) = 0)
+#define CPU_SET(core, set) (++*(set))
+#define CPU_COUNT(set) (*(set))
+#define sched_getaffinity(...) (-1)
+#endif
+
 static const double TASK_WORK = 128e3;   /* the least that is worth a task */
 static const double LONG_WORK = 512e3;   /* the least for which the host is told to let others run */
-static const int64_t SPIN_NANOSECONDS = 100000;
+static const int64_t SPIN_NANOSECONDS = 100000, STALL_NANOSECONDS = 25000;
 enum { TASKS_PER_THREAD = 8, VECTOR_MULTIPLE = 64 };
 
 typedef struct {
@@ -20,8 +29,16 @@ typedef struct {
     int64_t rank;
     /* A task has one point of each loop before `cut`, `length` points of that one, and all of those after. */
     int64_t cut, length, pieces, tasks;
+    int shares; /* Each thread starts on its own share of the tasks, whose data its cache may still hold. */
     Failure failure;
 } Job;
+
+typedef struct {
+    _Alignas(64) _Atomic int64_t next_task; /* of its share */
+    atomic_int is_working, is_moved;
+    pthread_t thread;
+    int64_t time_seen; /* on its own clock */
+} Member;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
@@ -29,9 +46,12 @@ static Job job; /* valid for whoever has claimed a task of it */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static _Alignas(64) _Atomic int64_t unclaimed;
 static _Alignas(64) _Atomic int64_t unfinished, first_failed;
-static atomic_int threads = 1, sleepers, stopped;
-static pthread_t workers[MAX_THREADS];
-static int worker_count, avoided_core = -1;
+static atomic_int chosen_threads; /* 0 follows the caller's affinity */
+static atomic_int threads = 1;     /* for the latest job */
+static atomic_int sleepers, stopped, arrivals;
+static Member members[MAX_THREADS]; /* the first is the caller */
+static int worker_count;
+static cpu_set_t workers_cores;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -41,11 +61,13 @@ static void relax(void) {
 #endif
 }
 
-static int64_t now(void) {
+static int64_t time_on(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
+
+static int64_t now(void) { return time_on(CLOCK_MONOTONIC); }
 
 static int run_task(const Job *of, int64_t task, Failure *failure) {
     int64_t box[2 * MAX_LOOPS];
@@ -59,11 +81,20 @@ static int run_task(const Job *of, int64_t task, Failure *failure) {
     return of->kernel(of->frame, box, failure);
 }
 
-static void work_while_there_are_tasks(void *unused) {
-    (void)unused;
+static int64_t first_task_of(int share) { return job.tasks * share / job.shares; }
+
+/* Whoever has lowered `unclaimed` is sure to find one. */
+static int64_t take_task(int number) {
+    for (int share = number % job.shares;; share = (share + 1) % job.shares) {
+        int64_t task = members[share].next_task++;
+        if (task < first_task_of(share + 1)) return task;
+    }
+}
+
+static void work_while_there_are_tasks(int number) {
     for (int64_t left = unclaimed; left > 0; left = unclaimed) {
         if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) continue;
-        int64_t task = job.tasks - left;
+        int64_t task = take_task(number);
         Failure failure;
         /* The lowest task's failure is reported, so the error does not depend on timing. */
         if (task < first_failed && run_task(&job, task, &failure)) {
@@ -75,11 +106,18 @@ static void work_while_there_are_tasks(void *unused) {
     }
 }
 
+static void work_for_host(void *unused) { (void)unused, work_while_there_are_tasks(arrivals++); }
+
 static void *worker(void *argument) {
     int number = (int)(intptr_t)argument;
+    Member *self = &members[number];
     while (!stopped) {
         for (int64_t idle_since = now(); number < threads && now() - idle_since < SPIN_NANOSECONDS; relax()) {
-            if (unclaimed > 0) work_while_there_are_tasks(NULL), idle_since = now();
+            if (unclaimed == 0) continue;
+            self->is_working = 1;
+            work_while_there_are_tasks(number);
+            self->is_working = 0;
+            idle_since = atomic_exchange(&self->is_moved, 0) ? 0 : now(); /* the caller wants its core back */
         }
         pthread_mutex_lock(&lock);
         sleepers++;
@@ -91,28 +129,67 @@ static void *worker(void *argument) {
 }
 
 /* If a thread cannot be made, the others do its share. Signals stay with the host's own threads. */
-static void hire_workers(void) {
+static void hire_workers(int count) {
+    threads = count;
     if (worker_count + 1 >= threads) return;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; worker_count + 1 < threads; worker_count++) {
-        if (pthread_create(&workers[worker_count], NULL, worker, (void *)(intptr_t)(worker_count + 1))) break;
+        intptr_t number = worker_count + 1;
+        members[number].is_working = 0;
+        if (pthread_create(&members[number].thread, NULL, worker, (void *)number)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    avoided_core = -1;
+    CPU_ZERO(&workers_cores);
 }
 
+static cpu_set_t allowed_cores(void) {
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return allowed;
+    CPU_ZERO(&allowed);
+    for (long core = sysconf(_SC_NPROCESSORS_ONLN); core > 0; core--) CPU_SET(core - 1, &allowed);
+    return allowed;
+}
+
+static int threads_on(const cpu_set_t *cores) { return chosen_threads ? chosen_threads : CPU_COUNT(cores); }
+
 /* Linux often wakes a thread on the core of the one that woke it, where the two would only take turns. */
-static void keep_workers_off_this_core(void) {
+static void keep_workers_off_this_core(cpu_set_t cores) {
 #ifdef __linux__
     int core = sched_getcpu();
-    cpu_set_t allowed;
-    if (core == avoided_core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    if (CPU_COUNT(&allowed) > 1) CPU_CLR(core, &allowed);
-    for (int k = 0; k < worker_count; k++) pthread_setaffinity_np(workers[k], sizeof allowed, &allowed);
-    avoided_core = core;
+    if (CPU_COUNT(&cores) > 1 && core >= 0) CPU_CLR(core, &cores);
+    if (CPU_EQUAL(&cores, &workers_cores)) return;
+    for (int k = 1; k <= worker_count; k++) pthread_setaffinity_np(members[k].thread, sizeof cores, &cores);
+    workers_cores = cores;
 #endif
+}
+
+/* A worker whose clock stands still would wait milliseconds for its turn, while this core idles. */
+static void move_a_stalled_worker_here(void) {
+#ifdef __linux__
+    for (Member *other = members + 1; other <= members + worker_count; other++) {
+        clockid_t clock;
+        if (!other->is_working || pthread_getcpuclockid(other->thread, &clock)) continue;
+        int64_t before = other->time_seen;
+        if ((other->time_seen = time_on(clock)) != before) continue;
+        CPU_ZERO(&workers_cores);
+        cpu_set_t here = workers_cores;
+        CPU_SET(sched_getcpu(), &here);
+        other->is_moved = 1;
+        pthread_setaffinity_np(other->thread, sizeof here, &here);
+        return;
+    }
+#endif
+}
+
+static void wait_for_workers(void) {
+    for (int64_t since = now(); unfinished; relax()) {
+        if (now() - since < STALL_NANOSECONDS) continue;
+        move_a_stalled_worker_here();
+        sched_yield();
+        since = now();
+    }
 }
 
 static void divide(Job *into, int64_t wanted) {
@@ -129,31 +206,37 @@ static void divide(Job *into, int64_t wanted) {
     into->tasks = outer * into->pieces;
 }
 
+static int run_alone(Runtime *runtime, Kernel kernel, const int64_t *frame, const int64_t *extents, int64_t rank) {
+    int64_t box[2 * MAX_LOOPS];
+    for (int64_t k = 0; k < rank; k++) box[2 * k] = 0, box[2 * k + 1] = extents[k];
+    return kernel(frame, box, &runtime->failure);
+}
+
 int runtime_launch(Runtime *runtime, Kernel kernel, const int64_t *frame, const int64_t *extents, int64_t rank,
                    double work, int64_t one_each) {
     if (work >= LONG_WORK) runtime->before_long_work(runtime);
-    int64_t count = threads, most = one_each ? count : count * TASKS_PER_THREAD;
-    int64_t wanted = work / TASK_WORK < (double)most ? (int64_t)(work / TASK_WORK) : most;
+    if (rank == 0 || work < 2 * TASK_WORK) return run_alone(runtime, kernel, frame, extents, rank);
+    cpu_set_t cores = allowed_cores();
+    int count = threads_on(&cores), most = one_each ? count : count * TASKS_PER_THREAD;
     /* The pool serves one caller at a time. Any other has a core of its own already. */
-    if (rank == 0 || count == 1 || wanted < 2 || atomic_flag_test_and_set(&busy)) {
-        int64_t box[2 * MAX_LOOPS];
-        for (int64_t k = 0; k < rank; k++) box[2 * k] = 0, box[2 * k + 1] = extents[k];
-        return kernel(frame, box, &runtime->failure);
-    }
-    if (!runtime->on_hosts_threads) hire_workers(), keep_workers_off_this_core();
-    job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank};
-    divide(&job, wanted);
+    if (count == 1 || atomic_flag_test_and_set(&busy)) return run_alone(runtime, kernel, frame, extents, rank);
+    if (runtime->on_hosts_threads) threads = 1;
+    else hire_workers(count), keep_workers_off_this_core(cores);
+    job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank, .shares = count};
+    divide(&job, work / TASK_WORK < most ? (int64_t)(work / TASK_WORK) : most);
+    for (int share = 0; share < count; share++) members[share].next_task = first_task_of(share);
+    arrivals = 0;
     first_failed = unfinished = job.tasks;
     unclaimed = job.tasks;
     if (runtime->on_hosts_threads) {
-        runtime->on_hosts_threads(work_while_there_are_tasks, (int)count);
+        runtime->on_hosts_threads(work_for_host, count);
     } else if (sleepers) {
         pthread_mutex_lock(&lock);
         pthread_cond_broadcast(&wake);
         pthread_mutex_unlock(&lock);
     }
-    work_while_there_are_tasks(NULL);
-    for (int spins = 0; unfinished; spins++) spins < 2000 ? relax() : (void)sched_yield();
+    work_while_there_are_tasks(0);
+    wait_for_workers();
     int status = first_failed < job.tasks ? STATUS_CHECK_FAILED : STATUS_OK;
     runtime->failure = job.failure;
     atomic_flag_clear(&busy);
@@ -171,19 +254,23 @@ static void forget_workers(void) {
 
 void pool_hire(void) {
     while (atomic_flag_test_and_set(&busy)) sched_yield();
-    hire_workers();
+    hire_workers(pool_threads());
     atomic_flag_clear(&busy);
 }
 
 void pool_stop(void) {
-    threads = 1;
+    chosen_threads = threads = 1;
     pthread_mutex_lock(&lock);
     stopped = 1;
     pthread_cond_broadcast(&wake);
     pthread_mutex_unlock(&lock);
-    for (int k = 0; k < worker_count; k++) pthread_join(workers[k], NULL);
+    for (int k = 1; k <= worker_count; k++) pthread_join(members[k].thread, NULL);
 }
 
 void pool_start(void) { pthread_atfork(NULL, NULL, forget_workers); }
-void pool_set_threads(int count) { threads = count; }
-int pool_threads(void) { return threads; }
+void pool_set_threads(int count) { chosen_threads = count; }
+
+int pool_threads(void) {
+    cpu_set_t cores = allowed_cores();
+    return threads_on(&cores);
+}

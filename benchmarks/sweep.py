@@ -87,17 +87,21 @@ def _with_index_type(row, dtype):
         yield name, functions, lambda make=make: [a.astype(dtype) if a.dtype.kind == "i" else a for a in make()]
 
 
+def _fastest(call):
+    time.sleep(PAUSE_SECONDS)
+    number = max(int(0.002 / timeit.timeit(call, number=1)), 1)
+    return min(timeit.repeat(call, number=number, repeat=3)) / number
+
+
 def lead(functions, args):
     plain, numpys, torchs = functions
     tensors = [torch.from_numpy(array.astype("i4") if array.dtype == "u1" else array.copy("K")) for array in args]
     jitted, ours = ix.jit(plain), [array.copy("K") for array in args]
     np.testing.assert_array_equal(result_of(jitted, ours), result_of(plain, args))
-    times = []
-    for call in (partial(jitted, *ours), partial(numpys or plain, *args), partial(torchs, *tensors)):
-        time.sleep(PAUSE_SECONDS)
-        number = max(int(0.004 / timeit.timeit(call, number=1)), 1)
-        times.append(min(timeit.repeat(call, number=number, repeat=7 if args[-1].size < 10**7 else 2)) / number)
-    return min(times[1:]) / times[0]
+    calls = (partial(jitted, *ours), partial(numpys or plain, *args), partial(torchs, *tensors))
+    rounds = [list(map(_fastest, calls)) for _ in range(5 if args[-1].size < 10**7 else 1)]
+    ours, *theirs = np.min(rounds, axis=0)
+    return min(theirs) / ours
 
 
 def slowdown_beside_a_busy_core():

@@ -192,10 +192,14 @@ def _memory_order(kernel: Kernel, shape: Exprs) -> tuple[int, ...] | None:
     point = axes(shape)
     loads = [load for load in kernel.loads() if load.variables == set(loops_of(point))]
     for axis, loop in enumerate(point[:-1]):
-        unit_steps = [
-            split_by(load.value.offset(load.args), loop)[0] is build.const(load.dtype.itemsize) for load in loads
-        ]
-        if loads and all(unit_steps):
+        if loads and all(_runs_fastest_along(load, loop) for load in loads):
             others = [k for k in range(len(shape)) if k != axis]
             return (*(others if axis else others[::-1]), axis)
     return None
+
+
+def _runs_fastest_along(load: Expr, loop: Expr) -> bool:
+    """It steps through neighbouring elements, or an index array picks among them."""
+    itemsize, offset = build.const(load.dtype.itemsize), load.value.offset(load.args)
+    picks = [index for index in find([offset], "index", "clamp") if index.variables == {loop}]
+    return any(split_by(offset, coord)[0] is itemsize for coord in (loop, *picks))

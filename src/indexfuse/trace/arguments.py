@@ -13,12 +13,11 @@ from indexfuse.ir.kernel import Buffer, dense_strides
 from indexfuse.ir.polynomial import bounds
 from indexfuse.ir.signature import Resident
 from indexfuse.trace.array import TracedArray, fresh_array
-from indexfuse.trace.recording import current
+from indexfuse.trace.recording import SHORT_AXIS, current
 from indexfuse.trace.specs import Dim, Spec
 from indexfuse.trace.storage import Storage, View
 
 ARRAY_TYPES = (np.ndarray, np.memmap)
-SHORT_AXIS = 16
 
 _C_CONTIGUOUS, _F_CONTIGUOUS, _WRITEABLE = 0x1, 0x2, 0x400  # NumPy's flags
 
@@ -42,18 +41,19 @@ def trace_scalar(value: Any, name: str) -> TracedArray:
     return fresh_array((), current().param(name, value.item(), BY_NAME[value.dtype.name]), value.dtype, scalar=True)
 
 
-def trace_array(array: Any, name: str, twin: TracedArray | None, specialise: bool) -> TracedArray:
-    """`twin` is an earlier argument with the same memory. With `specialise`, short axes become constants."""
+def trace_array(array: Any, name: str, twin: TracedArray | None) -> TracedArray:
+    """`twin` is an earlier argument with the same memory."""
     recording = current()
     address = recording.param(name, array)
     flags = recording.param(f"{name}.flags", array.flags.num, INT64)
     sizes = [recording.param(f"{name}.shape[{k}]", size, within=(0, MAX_SIZE)) for k, size in enumerate(array.shape)]
     strides = tuple(recording.param(f"{name}.strides[{k}]", stride) for k, stride in enumerate(array.strides))
     writeable = _has(flags, _WRITEABLE)
+    recording.short_axes += [min(size, SHORT_AXIS + 1) for size in array.shape[1:]]
     if twin is not None:
         return TracedArray(View.of(twin.window.storage, writeable), array.dtype)
     for axis, size in enumerate(array.shape):
-        if specialise and axis and 0 < size <= SHORT_AXIS:
+        if recording.specialises and axis and 0 < size <= SHORT_AXIS:
             sizes[axis] = build.const(recording.concrete(sizes[axis]))
     shape, dtype = tuple(sizes), BY_NAME[array.dtype.name]
     layout = _layout(flags, shape, strides, dtype.itemsize)

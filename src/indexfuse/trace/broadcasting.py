@@ -3,7 +3,10 @@
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, ZERO, equal
 from indexfuse.ir.expr import Expr, Exprs
-from indexfuse.trace.recording import current
+from indexfuse.ir.polynomial import multiply_all
+from indexfuse.trace.recording import SHORT_AXIS, current
+
+_MANY_ROWS = 4096
 
 
 def describe_shape(shape: Exprs) -> str:
@@ -37,7 +40,18 @@ def broadcast_shapes(*shapes: Exprs, error: type[Exception] = ValueError) -> Exp
                 _ensure(build.any_of(equal(a, b), equal(a, 1), equal(b, 1)), error, message, a, b)
                 a = build.select(equal(a, 1), b, a)
         result.append(a)
+    if rank > 1 and result[-1].op == "param" and all(map(recording.can_decide, result)):
+        result[-1] = _specialised(result[-1], multiply_all(result[:-1]))
     return tuple(result)
+
+
+def _specialised(length: Expr, rows: Expr) -> Expr:
+    """In `x[:, None] * w`, the first axis of `w` may become the short last axis of many rows."""
+    recording = current()
+    if recording.specialises and 0 < recording.example(length) <= SHORT_AXIS and recording.example(rows) >= _MANY_ROWS:
+        recording.short_axes.append(recording.concrete(length))
+        return build.const(recording.short_axes[-1])
+    return length
 
 
 def broadcast_coords(shape: Exprs, target: Exprs, *, checked: bool = False) -> Exprs:

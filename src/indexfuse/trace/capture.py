@@ -63,7 +63,7 @@ def _refuse_dask(found: Found) -> NoReturn:
 
 
 class Capture:
-    def __init__(self, specialise: bool) -> None:
+    def __init__(self) -> None:
         self.lookups: list[Lookup] = []
         self.arrays: dict[int, TracedArray] = {}  # by lookup
         self.examples: dict[int, Any] = {}  # the real arrays
@@ -72,7 +72,6 @@ class Capture:
         self.must_not_change: list[tuple[dict[str, Any], dict[str, Any], str]] = []
         self.mirrors = Mirrors(self)
         self.builtins = vars(builtins) | {"__import__": self._import}
-        self._specialise = specialise
         self._by_path: dict[tuple[Fetch, int, Any], tuple[Found, Any]] = {}
         self._by_identity: dict[int, tuple[Found, Any]] = {}
         self._by_memory: dict[Any, int] = {}
@@ -190,7 +189,7 @@ class Capture:
         self.expect(found, Expect.ARRAY, expected, number=array.ndim, same_memory=-1 if twin is None else first)
         self.examples[found.number], self.addresses[found.number] = value, current().words
         twin = None if twin is None or is_apart(first) else twin
-        self.arrays[found.number] = arguments.trace_array(array, found.name, twin, self._specialise)
+        self.arrays[found.number] = arguments.trace_array(array, found.name, twin)
         current().can_call_library &= device == "cpu"
         return self.arrays[found.number]
 

@@ -18,6 +18,7 @@ from indexfuse.trace.location import user_line, would_be_caught
 
 MAX_OPERATIONS = 20_000
 MAX_RANK = 32
+SHORT_AXIS = 16
 _ANY = (INDEX.low, INDEX.high)
 
 N = TypeVar("N", bound=Node)
@@ -56,6 +57,8 @@ class Recording:
         self.weights: set[Node] = set()  # arguments that join arrays of any library
         self.error_types: dict[type[Exception], type[Exception]] = {}  # another library's names for NumPy's errors
         self.is_static = False  # all that specs do not leave open is a constant
+        self.specialises = False  # short axes become constants
+        self.short_axes: list[int] = []  # tells such combinations apart
         self.words = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant

@@ -22,7 +22,6 @@ from indexfuse.ir.signature import (
     Output,
     Signature,
     device_of,
-    host_array,
 )
 from indexfuse.trace import arguments
 from indexfuse.trace.capture import Capture, Found
@@ -44,7 +43,7 @@ class Trace:
     dims: dict[str, Expr]  # the param that holds each Dim of the specs
     examples: dict[Expr, Any]  # the params of the traced call
     arrays: dict[int, Any]  # its arrays, by lookup
-    short_axes: tuple[tuple[int, ...], ...]  # of each array, the sizes that could be specialised
+    short_axes: tuple[int, ...]  # the sizes that could be specialised
     error: Exception | None  # what the function raised; the graph then has only the checks that came before
 
 
@@ -59,7 +58,7 @@ def trace(
 ) -> Trace:
     """An export's `finish` is given the traced return value, and gives what is returned in its place."""
     recording = Recording(on_host, device)
-    recording.capture = Capture(specialise)
+    recording.capture, recording.specialises = Capture(), specialise
     recording.is_static = bool(finish) or holds_spec((args, kwargs))
     token = ACTIVE.set(recording)
     try:
@@ -102,10 +101,7 @@ def _trace(
         recording.dims,
         recording.examples,
         capture.examples,
-        tuple(
-            tuple(min(size, arguments.SHORT_AXIS + 1) for size in host_array(a).shape[1:])
-            for a in capture.examples.values()
-        ),
+        tuple(recording.short_axes),
         error,
     )
 

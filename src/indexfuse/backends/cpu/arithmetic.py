@@ -90,8 +90,12 @@ def cast(function: Function, value: Value, source: DType, dtype: DType) -> Value
     element = element_type(dtype)
     if source is FLOAT16 and value.lanes == 1:
         # The fence keeps LLVM from loading it into part of a register, which would wait for the register's last use.
-        word = function.intrinsic("arithmetic.fence", function.convert("bitcast", function.convert("zext", value, "i32"), "float"))
-        return function.lane(function.convert("fpext", function.convert("bitcast", word, "half", 2), element), constant(0))
+        word = function.intrinsic(
+            "arithmetic.fence", function.convert("bitcast", function.convert("zext", value, "i32"), "float")
+        )
+        return function.lane(
+            function.convert("fpext", function.convert("bitcast", word, "half", 2), element), constant(0)
+        )
     if source is FLOAT16:
         return function.convert("fpext", function.convert("bitcast", value, "half"), element)
     if dtype is FLOAT16:

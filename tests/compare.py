@@ -1,5 +1,7 @@
 """The one comparison with NumPy: results, exceptions, aliasing, and every byte in and around the arguments."""
 
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +24,13 @@ MAY_LACK_FLOAT64 = False  # set while a device is held to WebGPU's default featu
 
 def is_excused(error):
     return MAY_LACK_FLOAT64 and isinstance(error, ix.DeviceError) and "no float64 arithmetic" in str(error)
+
+
+def output_of_python(code, **options):
+    """It must end cleanly, and write no error."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
 
 
 def seq(*shape, dtype=np.float32):

@@ -21,10 +21,15 @@ def _spread(value, target, key):
 
 # Where NumPy leaves a result open, the reference is given what we define: operands are copied first, in C order,
 # and the values of `ufunc.at` are broadcast.
-REFERENCE = {"first": lambda value: value.copy() if isinstance(value, np.ndarray) else value, "spread": _spread}
+REFERENCE = {
+    "first": lambda value: value.copy() if isinstance(value, np.ndarray) else value,
+    "spread": _spread,
+    "wrap": lambda value: "wrap" if value.size else "clip",  # NumPy wraps around an empty axis for ever
+}
 
 
 def subject_source(source):
+    source = re.sub(r"\bwrap\(\w+\)", "'wrap'", source)
     return re.sub(r"\bfirst\((\w+)\)", r"\1", re.sub(r"\bspread\(([\w.()]+), .*\)\)$", r"\1)", source, flags=re.M))
 
 
@@ -193,7 +198,7 @@ class Program:
             f"np.linalg.norm({whole}, axis={axis})",
             f"np.bincount({whole}.ravel(), {r.choice(['None', whole + '.ravel()'])}, abs(k))",
             f"np.searchsorted({whole}.ravel().cumsum(), {b}, '{r.choice(['left', 'right'])}')",
-            f"np.take({a}, {index}.clip(0, 99), {axis}, mode='{r.choice(['wrap', 'clip'])}')",
+            f"np.take({a}, {index}.clip(0, 99), {axis}, mode={r.choice([f'wrap({a})', repr('clip')])})",
             r.choice([f"np.compress({mask}, {a}, {axis})", f"np.flatnonzero({a})", f"{a}[np.ix_({index}, {mask})]"]),
         ]
         arithmetic = [
@@ -223,6 +228,8 @@ class Program:
                 f"{a}[{key}] = ({a}[{self._key(a)}]).copy()" if r.random() < 0.5 else f"{a}[{key}] = {a}[{key}] * 2",
                 f"{a} {r.choice('+-*')}= {value}",
                 f"np.put_along_axis({a}, first({self._array('iu')}), {value}, {self._axis(a)})",
+                f"{a}.flat[+{self._array('iu')}] = ({b} + 0)",
+                f"np.put({a}, {self._array('i')}.clip(-99, 99), ({b} + 0), mode='{r.choice(['wrap', 'clip'])}')",
                 f"np.add({a}, {b}, out={a}, where=first({self._array('b')}))",
                 *[f"np.{method}.at({a}, np.s_[{key}], spread({update}, {a}, np.s_[{key}]))"] * 2,
             ]
@@ -236,7 +243,7 @@ def define(source, names):
 
 
 def check_program(seed, without=(), extremes=True, **options):
-    """Gives False if it was refused for the one documented reason that can apply to these programs.
+    """Gives False if it was refused for one of the two documented reasons that can apply to these programs.
 
     The lines numbered in `without` are left out. `extremes` adds sizes of 0 and 1, and large ones.
     """
@@ -254,7 +261,8 @@ def check_program(seed, without=(), extremes=True, **options):
         try:
             check(jitted, *args, reference=reference, result_aliasing=not re.search("reshape|ravel", source))
         except Exception as error:
-            if isinstance(error, ix.TraceError) and "Whether this reshape is a view" in str(error):
+            is_cross = "np.cross" in source and "needs a Python value" in str(error)  # its last axis decides the rank
+            if isinstance(error, ix.TraceError) and (is_cross or "Whether this reshape is a view" in str(error)):
                 return False
             described = [(a.dtype.str, a.shape, a.strides) if isinstance(a, np.ndarray) else a for a in args]
             error.add_note(f"seed {seed}\n{source}{dict(zip(program.parameters, described, strict=True))}")

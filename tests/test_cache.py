@@ -1,16 +1,20 @@
 """Compiled code on disk, and the warning about compiling again and again."""
 
 import inspect
+import os
+import signal
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from compare import check, seq
+from compare import check, output_of_python, seq
 
 import indexfuse as ix
-from indexfuse.backends.cpu import cache
+from indexfuse.backends.cpu import cache, target
 
 
 @pytest.fixture
@@ -50,6 +54,54 @@ def test_a_cache_that_cannot_be_written_is_only_a_miss(generated):
     cache.folder().write_text("a file where the folder would be")
     check(lambda x: x + 1, seq(3))
     assert len(generated) == 1
+
+
+def test_a_full_disk_and_a_kill_in_mid_write_leave_nothing_that_is_used(generated):
+    code = """
+import resource, signal, numpy as np, indexfuse as ix
+signal.signal(signal.SIGXFSZ, signal.{})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+print(ix.jit(lambda x: x + 1)(np.ones(1, "f4")))
+"""
+    assert output_of_python(code.format("SIG_IGN")) == "[2.]\n" and not list(cache.folder().iterdir())
+    assert subprocess.run([sys.executable, "-c", code.format("SIG_DFL")]).returncode == -signal.SIGXFSZ
+    check(lambda x: x + 1, seq(3))
+    assert len(generated) == 1 and cache.clear() == 2 and not list(cache.folder().iterdir())
+
+
+def test_processes_write_and_trim_at_once(generated):
+    code = """
+import numpy as np, indexfuse as ix
+from indexfuse.backends.cpu import cache
+cache.MAX_BYTES, cache._BYTES_BETWEEN_TRIMS = 8000, 1
+print([int(ix.jit(eval(f"lambda x: x + {k % 12}"))(np.zeros(1))[0]) for k in range(36)])
+"""
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(output_of_python, [code] * 3)) == {f"{[*range(12)] * 3}\n"}
+    sizes = [entry.stat().st_size for entry in cache.entries()]
+    assert sum(sizes) <= 8000 + 3 * max(sizes) and len(sizes) < 12
+
+
+def test_each_cpu_has_entries_of_its_own(generated):
+    source, here = "define i32 @f() {\n ret i32 0\n}", target.host()
+    for each in [here, replace(here, cpu="generic"), replace(here, features="")] * 2:
+        cache.cached_object_code(source, each)
+    assert len(generated) == len(cache.entries()) == 3
+
+
+def test_an_entry_is_not_run_under_another_name_or_if_others_could_have_written_it(generated, monkeypatch):
+    check(lambda x: x + 1, seq(3))
+    [first] = cache.entries()
+    check(lambda x: x + 2, seq(3))
+    [second] = set(cache.entries()) - {first}
+    second.write_bytes(first.read_bytes())
+    check(lambda x: x + 2, seq(3))
+    assert first.stat().st_mode & 0o077 == 0
+    first.chmod(0o666)
+    check(lambda x: x + 1, seq(3))
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    check(lambda x: x + 1, seq(3))
+    assert len(generated) == 5
 
 
 def test_repeated_recompiling_warns_once_and_names_the_line():

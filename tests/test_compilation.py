@@ -1,9 +1,7 @@
 """How many compiles, kernels and temporaries a program costs."""
 
 import math
-import pickle
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -156,30 +154,8 @@ def test_a_warm_call_runs_no_python():
     assert "call" not in events
 
 
-def test_threads_compile_and_call_at_once():
-    jitted = ix.jit(lambda x, i: x[i] + 1)
-
-    def call(k):
-        x, i = seq(1000, dtype=["f4", "f8", "i4"][k % 3]), np.arange(200_000) % 1000
-        return np.array_equal(jitted(x, i), x[i] + 1)
-
-    with ThreadPoolExecutor(6) as pool:
-        assert all(pool.map(call, range(60)))
-    assert jitted.cache_info().compiles == 3
-
-
 def test_powers_of_changing_numbers_compile_once():
     jitted = ix.jit(lambda x, t: x * (1 - 0.9**t) / 2 ** (t % 9) if math.isfinite(t / 2) else x)
     for step in range(1, 100):
         check(jitted, seq(3), step)
     assert jitted.cache_info().compiles == 1
-
-
-@ix.jit
-def doubled(x):
-    return x * 2
-
-
-def test_jitted_functions_pickle():
-    assert pickle.loads(pickle.dumps(doubled)) is doubled
-    assert pickle.loads(pickle.dumps(ix.jit(workloads.multiply)))(seq(1), 3) == 3

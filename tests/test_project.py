@@ -87,11 +87,6 @@ def test_the_examples_of_whole_programs(name, tmp_path):
     assert "as NumPy" in output_of(sys.executable, ROOT / f"examples/{name}.py", cwd=tmp_path)
 
 
-def test_the_thread_count_can_come_from_the_environment():
-    info = output_of(sys.executable, "-m", "indexfuse", "info", env=os.environ | {"INDEXFUSE_NUM_THREADS": "5"})
-    assert "5 threads" in info
-
-
 def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__"))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from compare import check, seq
 
+import indexfuse as ix
+
 pytestmark = pytest.mark.usefixtures("device")
 
 
@@ -22,3 +24,13 @@ def test_a_counted_write_whose_mask_reads_the_target_elsewhere(size):
 
 def test_the_cross_product_of_a_scalar():
     assert type(check(lambda a, b: np.cross(a, b), seq(3), seq()).error) is ValueError
+
+
+def test_a_slice_that_is_flattened_needs_no_division():
+    def weighted(m):
+        last = m[None, -3:].astype("i4")
+        return np.bincount(last.ravel(), last.ravel())
+
+    check(weighted, seq(19) > 17)
+    check(lambda x: (x[:, 1:-1] * 2).ravel().reshape(len(x), x[:, 1:-1].shape[1]) + 1, seq(5, 20))
+    assert " % " not in str(ix.jit(weighted).explain(seq(19) > 17)).partition("Plan")[2]

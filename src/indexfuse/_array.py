@@ -20,6 +20,7 @@ from indexfuse.backends.gpu.textures import LAYOUTS
 from indexfuse.ir.dtypes import BY_NAME
 from indexfuse.ir.signature import Resident, device_of
 from indexfuse.trace.arguments import ARRAY_TYPES
+from indexfuse.trace.array import Flat
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS
 from indexfuse.trace.protocols import call
 
@@ -88,6 +89,8 @@ class Array(_native.ArrayBase, Resident):
     )
     T, mT = property(_method("transpose")), property(_function(np.matrix_transpose))  # noqa: N815
     __getitem__, __setitem__ = _Eager(operator.getitem), _Eager(operator.setitem)
+    __delitem__ = _Eager(operator.delitem)
+    flat = property(lambda self: Flat(self, _function))
     __bool__, __int__, __float__, __index__ = map(_converted, (bool, int, float, operator.index))
     item, tolist = _converted(np.ndarray.item), _converted(np.ndarray.tolist)
 

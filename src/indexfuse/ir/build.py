@@ -15,6 +15,7 @@ from indexfuse.ir.polynomial import (
     multiply_all,
     plus,
     provably_nonnegative,
+    split_by,
     terms,
     without,
 )
@@ -116,8 +117,11 @@ def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
     """`(i * m + j) // m` is `i`, and its remainder is `j`, given that 0 <= j < m."""
     if b is ZERO:
         return ZERO
-    if len(terms(b)) != 1:
-        return None
+    if len(terms(b)) != 1:  # such as the length of a slice
+        quotient = add_all(v for v in a.variables if split_by(a, v)[0] is b)
+        remainder = subtract(a, multiply(quotient, b))
+        is_exact = a.variables and provably_nonnegative(remainder) and _at_most(remainder, b, 1)
+        return (quotient if op == "quot" else remainder) if is_exact else None
     [(divisor, scale)] = terms(b).items()
     whole: Terms = {}
     left: Terms = {}

@@ -1,5 +1,6 @@
 """`ix.from_torch`: a `torch.export` program as a jitted function."""
 
+import io
 import math
 from collections.abc import Callable
 from functools import partial
@@ -50,7 +51,7 @@ def from_torch(program: Any, device: str | None, layout: str | None) -> Any:
         stored[spec.target] for spec in program.graph_signature.input_specs if spec.kind is not InputKind.USER_INPUT
     ]
     if layout is None and device in (None, "cpu", "cuda"):
-        return Jitted(partial(_traced(program, set()), weights), device)
+        return _Exported(partial(_traced(program, set()), weights), program, device)
     asarray(0, device or "cpu", layout)  # for the error of a layout that the device lacks
     return _Placed(program, weights, device or "cpu", layout)
 
@@ -72,13 +73,28 @@ def _place(array: Any, device: str, layout: str | None) -> Array:
         return asarray(host_array(array), device)
 
 
-class _Placed(Jitted[..., Any]):
+class _Exported(Jitted[..., Any]):
+    def __init__(self, function: Any, program: Any, device: str | None, layout: str | None = None) -> None:
+        super().__init__(function, device)
+        self._program, self._layout = program, layout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch.export.save(self._program, stored := io.BytesIO())
+        return _loaded, (stored.getvalue(), self._device, self._layout)
+
+
+def _loaded(stored: bytes, device: str | None, layout: str | None) -> Any:
+    return from_torch(torch.export.load(io.BytesIO(stored)), device, layout)
+
+
+class _Placed(_Exported):
     """Puts arguments from the host in the layout of its weights, and brings results and writes back."""
 
     def __init__(self, program: Any, weights: list[Any], device: str, layout: str | None) -> None:
-        self._program, self._written = program, set[int]()
+        self._written = set[int]()
         self._place = partial(_place, device=device, layout=layout)
-        super().__init__(partial(_traced(program, self._written), list(map(self._place, weights))), device)
+        function = partial(_traced(program, self._written), list(map(self._place, weights)))
+        super().__init__(function, program, device, layout)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         flat = _flattened(self._program, args, kwargs)[1]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from indexfuse._errors import TraceError
 from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import BOOL, BY_NAME, FLOAT64, DType
@@ -17,7 +18,7 @@ from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.broadcasting import broadcast_coords, describe_shape
 from indexfuse.trace.numbers import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, number, to_int
 from indexfuse.trace.protocols import IMPLEMENTATIONS, Traced, call, contents_of
-from indexfuse.trace.recording import current, refuse
+from indexfuse.trace.recording import current, limit_operations, refuse
 from indexfuse.trace.storage import Storage, View
 
 NumpyDType = np.dtype[Any]
@@ -27,6 +28,31 @@ def scalar_type(dtype: NumpyDType) -> DType:
     if dtype.name not in BY_NAME:
         refuse(f"The dtype {dtype} is not supported", "Use a bool, integer or real floating dtype of up to 64 bits")
     return BY_NAME[dtype.name]
+
+
+class Flat:
+    """`x.flat`. `function_for` gives what runs an implementation: at once, or in the trace."""
+
+    def __init__(self, array: Any, function_for: Callable[[str], Any]) -> None:
+        self._array, self._function_for = array, function_for
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._function_for("flat.__getitem__")(self._array, key[:] if isinstance(key, Flat) else key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        operands = [operand[:] if isinstance(operand, Flat) else operand for operand in (key, value)]
+        self._function_for("flat.__setitem__")(self._array, *operands)
+
+    def __len__(self) -> int:
+        return operator.index(self._array.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def _compare(self, other: Any) -> Any:
+        raise TraceError("x.flat cannot be compared. Use x.ravel().")
+
+    __eq__ = __ne__ = _compare
 
 
 class TracedArray(Traced):
@@ -73,6 +99,10 @@ class TracedArray(Traced):
     @property
     def mT(self) -> Any:  # noqa: N802
         return call(np.matrix_transpose, self)
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self, lambda name: partial(call, name))
 
     def element(self, shape: Exprs | None = None, *, checked: bool = False) -> Expr:
         """Its value at each point of `shape`, to which it is broadcast."""
@@ -136,6 +166,7 @@ class TracedArray(Traced):
         return operator.index(self.length())
 
     def __iter__(self) -> Iterator[Any]:
+        limit_operations(len(self))
         return (self[position] for position in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
@@ -146,6 +177,9 @@ class TracedArray(Traced):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         call("__setitem__", self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        raise ValueError("cannot delete array elements")
 
     def describe(self) -> str:
         return f"<traced {self.dtype} array of shape {describe_shape(self.sizes)}>"

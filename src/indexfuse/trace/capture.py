@@ -20,7 +20,7 @@ from indexfuse.trace import arguments, standins
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.containers import FrozenDict, FrozenList, FrozenOrderedDict, FrozenSet
 from indexfuse.trace.functions import MISSING, Inlined, rebind
-from indexfuse.trace.mirrors import Mirrors, is_namedtuple
+from indexfuse.trace.mirrors import Mirrors, is_namedtuple, is_tuple_class
 from indexfuse.trace.numbers import Number, is_huge
 from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.specs import AnyNumber, Spec
@@ -45,6 +45,10 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, float, *_VALUES) or isinstance(value, np.dtype)
 
 
+def _is_bare_tuple(value: Any) -> bool:
+    return is_namedtuple(type(value)) or (is_tuple_class(type(value)) and not getattr(value, "__dict__", None))
+
+
 def _is_size(value: Any) -> bool:
     return (type(value).__module__, type(value).__name__) == ("torch", "Size")
 
@@ -60,6 +64,11 @@ def _refuse_dask(found: Found) -> NoReturn:
         f"{found.name} is a Dask collection, and a jitted function takes arrays that are in memory. Call it on each "
         "chunk, with map_blocks or dask.delayed. The guide is docs/dask.md, in indexfuse's repository."
     )
+
+
+def limit_objects(count: int) -> None:
+    if count > MAX_LOOKUPS:
+        refuse(f"The call holds more than {MAX_LOOKUPS} Python objects", "Pass long lists as ndarrays")
 
 
 class Capture:
@@ -80,8 +89,7 @@ class Capture:
         """Records how to find `value`, and gives its stand-in."""
         path = (fetch, parent.number if parent else 0, id(key) if fetch is Fetch.CONSTANT else key)
         if path not in self._by_path:
-            if len(self.lookups) >= MAX_LOOKUPS:
-                refuse(f"The call holds more than {MAX_LOOKUPS} Python objects", "Pass long lists as ndarrays")
+            limit_objects(len(self.lookups) + 1)
             found = Found(len(self.lookups), value, name)
             self.lookups.append(Lookup(fetch, path[1], key, Expect.IDENTICAL, value, name=name))
             self._by_path[path] = found, self._stand_in(found)
@@ -137,7 +145,7 @@ class Capture:
             (arguments.is_scalar, self._scalar),
             (lambda v: isinstance(v, Spec), self._spec),
             (lambda v: type(v) is not tuple and _is_plain(v), self._value),
-            (lambda v: type(v) in (tuple, list) or is_namedtuple(type(v)) or _is_size(v), self._sequence),
+            (lambda v: type(v) in (tuple, list) or _is_size(v) or _is_bare_tuple(v), self._sequence),
             (lambda v: type(v) in (dict, OrderedDict) and all(map(_is_key, v)), self._dict),
             (standins.is_errstate_wrapper, self._composite),
             (standins.is_torchs_wrapper, lambda found: standins.torch_rules().undecorated(self, found)),
@@ -214,11 +222,16 @@ class Capture:
 
     def _sequence(self, found: Found) -> Any:
         kind = type(found.value)
+        limit_objects(len(found.value))
         self.expect(found, Expect.SEQUENCE, kind, number=len(found.value))
         copy = self.remember(found, FrozenList()) if kind is list else []
         for position, item in enumerate(found.value):
             list.append(copy, self.find(Fetch.ITEM, found, position, item, f"{found.name}[{position}]")[1])
-        return copy if kind is list else tuple.__new__(self.mirrors.of(kind) if is_namedtuple(kind) else tuple, copy)
+        return (
+            copy
+            if kind is list
+            else tuple.__new__(tuple if kind is tuple or _is_size(found.value) else self.mirrors.of(kind), copy)
+        )
 
     def _dict(self, found: Found) -> Any:
         self.expect(found, Expect.DICT, (type(found.value), *found.value))

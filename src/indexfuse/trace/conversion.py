@@ -13,9 +13,9 @@ from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, known_before_running
 from indexfuse.ir.graph import Table
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
-from indexfuse.trace.numbers import Number, is_number
+from indexfuse.trace.numbers import Number, is_number, number_type
 from indexfuse.trace.protocols import Traced
-from indexfuse.trace.recording import current, refuse
+from indexfuse.trace.recording import MAX_RANK, current, refuse
 from indexfuse.trace.storage import Access, Storage, View
 
 MAX_LITERAL_ELEMENTS = 100_000
@@ -83,11 +83,20 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value if is_number(value) else as_array(value)
 
 
+def limit_items(sequence: Any) -> None:
+    """Level by level, since lists that repeat or hold themselves may have no end."""
+    level = [sequence]
+    for _ in range(MAX_RANK):
+        if sum(map(len, level)) > MAX_LITERAL_ELEMENTS:
+            refuse(f"A list of more than {MAX_LITERAL_ELEMENTS} items is used as an array", "Pass an ndarray")
+        level = [item for items in level for item in items if isinstance(item, SEQUENCES)]
+    if level:
+        refuse(f"Lists are nested more than {MAX_RANK} deep", "Use fewer axes")
+
+
 def _shape_of(value: Any) -> Exprs:
     if not isinstance(value, SEQUENCES):
         return value.sizes if isinstance(value, TracedArray) else ()
-    if len(value) > MAX_LITERAL_ELEMENTS:
-        refuse(f"A list of more than {MAX_LITERAL_ELEMENTS} items is used as an array", "Pass an ndarray")
     first, *others = dict.fromkeys(map(_shape_of, value)) or [()]
     message = "setting an array element with a sequence: the items have different shapes"
     for other in others:
@@ -99,6 +108,7 @@ def _shape_of(value: Any) -> Exprs:
 
 
 def _from_sequence(value: Any, dtype: NumpyDType | None) -> TracedArray:
+    limit_items(value)
     shape = _shape_of(value)
     leaves = list(_leaves(value))
     if dtype is None:
@@ -136,7 +146,10 @@ def integer_value(value: Any) -> Expr:
 
 def sizes_of(shape: Any) -> Exprs:
     """A `shape` argument. Its sizes may be negative."""
-    return tuple(current().as_size(integer_value(size)) for size in ([shape] if not is_iterable(shape) else shape))
+    sizes = list(shape) if is_iterable(shape) else [shape]
+    if any(is_number(size) and number_type(size) is bool for size in sizes):
+        raise TypeError("an integer is required")
+    return tuple(current().as_size(integer_value(size)) for size in sizes)
 
 
 def is_iterable(value: Any) -> bool:

@@ -12,12 +12,13 @@ from indexfuse.ir.expr import Expr, Exprs, known_before_running
 from indexfuse.ir.graph import Map, Nonzero
 from indexfuse.trace.array import TracedArray
 from indexfuse.trace.broadcasting import broadcast_coords, broadcast_shapes
-from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer
+from indexfuse.trace.conversion import SEQUENCES, as_array, integer_value, is_integer, limit_items
 from indexfuse.trace.numbers import is_number, number_type
 from indexfuse.trace.protocols import contents_of
 from indexfuse.trace.recording import current, limited
 from indexfuse.trace.storage import Access
 
+_MAX_INDEX_ARRAYS = 63  # NumPy takes one more in some cases
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) "
     "and integer or boolean arrays are valid indices"
@@ -67,7 +68,10 @@ def _parse(item: Any) -> Any:
                 OverflowError("Python int too large to convert to C long") if 0 < item < 2**64 else IndexError(_INVALID)
             )
         return _Integer(integer_value(item), isinstance(item, TracedArray) and not item.is_scalar)
-    if not isinstance(item, (*SEQUENCES, TracedArray, np.bool_)) or _holds_no_numbers(item):
+    if isinstance(item, SEQUENCES):
+        limit_items(item)
+    is_array_like = hasattr(type(item), "__array__") or hasattr(type(item), "__getitem__")
+    if not is_array_like or _holds_no_numbers(item):
         raise IndexError(_INVALID)
     array = as_array(item)
     if isinstance(item, SEQUENCES) and ZERO in array.sizes:
@@ -80,7 +84,7 @@ def _parse(item: Any) -> Any:
 def _holds_no_numbers(item: Any) -> bool:
     if isinstance(item, list | tuple):
         return any(map(_holds_no_numbers, item))
-    return item is None or item is Ellipsis or isinstance(item, slice | str)
+    return item is None or item is Ellipsis or isinstance(item, slice | str | bytes | dict)
 
 
 def _axes_consumed(item: Any) -> int:
@@ -166,6 +170,8 @@ def _expand(key: Any, rank: int) -> list[tuple[Any, int]]:
     consumed = sum(map(_axes_consumed, items))
     if consumed > rank:
         raise IndexError(f"too many indices for array: array is {rank}-dimensional, but {consumed} were indexed")
+    if sum(max(_axes_consumed(item), 1) for item in items if isinstance(item, _Indices | _Mask)) > _MAX_INDEX_ARRAYS:
+        raise IndexError(f"too many advanced (fancy) indices: the limit is {_MAX_INDEX_ARRAYS}")
     at = ellipses[0] + 1 if ellipses else len(items)
     items[at:at] = [slice(None)] * (rank - consumed)
     placed, axis = [], 0

@@ -28,6 +28,13 @@ def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_tuple_class(cls: type) -> bool:
+    """A subclass that is written in Python."""
+    return is_namedtuple(cls) or (
+        issubclass(cls, tuple) and not cls.__flags__ & _IMMUTABLE and "n_fields" not in vars(cls)
+    )
+
+
 class Mirror(type):
     _real: type
 
@@ -64,7 +71,7 @@ class Mirrors:
 
     def of(self, cls: type) -> type:
         if cls not in self._classes:
-            keeps_tuple = is_namedtuple(cls)
+            keeps_tuple = is_tuple_class(cls)
             bases = tuple(base if base is tuple and keeps_tuple else self.of(base) for base in cls.__bases__)
             members: dict[str, Any] = {"_real": cls}
             for name, member in vars(cls).items():

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from indexfuse.trace.location import UserGlobals
-from indexfuse.trace.recording import refuse
+from indexfuse.trace.recording import MAX_OPERATIONS, current, limit_operations, refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,6 +49,8 @@ def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{name_of(original)} does not compile with these arguments ({error})",
             "Write it without them, or call it outside the jitted function",
         )
+    current().calls += 1  # a view adds no node
+    limit_operations(current().calls, 2 * MAX_OPERATIONS)
     return implementation(*args, **kwargs)
 
 

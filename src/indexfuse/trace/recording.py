@@ -41,6 +41,14 @@ def refuse(problem: str, remedy: str) -> NoReturn:
     raise error
 
 
+def limit_operations(count: int, most: int = MAX_OPERATIONS) -> None:
+    if count > most:
+        refuse(
+            f"The function runs more than {MAX_OPERATIONS} array operations",
+            "Move the Python loop outside the jitted function, or write it as one array operation",
+        )
+
+
 class Recording:
     def __init__(self, can_call_library: bool, device: str | None = None) -> None:
         self.device = device  # as it was asked for
@@ -59,7 +67,7 @@ class Recording:
         self.is_static = False  # all that specs do not leave open is a constant
         self.specialises = False  # short axes become constants
         self.short_axes: list[int] = []  # tells such combinations apart
-        self.words = 0
+        self.words = self.calls = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
         self.dims: dict[str, Expr] = {}  # by name
@@ -85,11 +93,7 @@ class Recording:
         return known_before_running(expr) and not (self._open and self._open.intersection(find([expr], "param")))
 
     def add(self, kind: type[N], dtype: DType, shape: Exprs, *fields: Any) -> N:
-        if len(self.nodes) >= MAX_OPERATIONS:
-            refuse(
-                f"The function runs more than {MAX_OPERATIONS} array operations",
-                "Move the Python loop outside the jitted function, or write it as one array operation",
-            )
+        limit_operations(len(self.nodes) + 1)
         if len(shape) > MAX_RANK:
             refuse(f"An array has more than {MAX_RANK} axes", "Merge some of them with reshape")
         node = kind(len(self.nodes), dtype, shape, *fields)

@@ -24,7 +24,7 @@ from indexfuse.ir.signature import (
     device_of,
 )
 from indexfuse.trace import arguments
-from indexfuse.trace.capture import Capture, Found
+from indexfuse.trace.capture import Capture, Found, limit_objects
 from indexfuse.trace.containers import refuse_side_effect
 from indexfuse.trace.location import add_user_line, describe_line, with_line
 from indexfuse.trace.numbers import Number
@@ -65,6 +65,9 @@ def trace(
         return _trace(recording, recording.capture, function, args, kwargs, finish)
     finally:
         ACTIVE.reset(token)
+        # They are in cycles, and would hold the arguments until the next collection.
+        vars(recording.capture).clear()
+        vars(recording).clear()
 
 
 def _trace(
@@ -171,6 +174,7 @@ def _positional_names(function: Any, count: int) -> list[str]:
 
 def _refuse_other_arrays(name: str, value: Any, depth: int = 8) -> None:
     if type(value) in (list, tuple, dict) and depth:
+        limit_objects(len(value))
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_other_arrays(f"{name}[{key!r}]", item, depth - 1)
     if isinstance(value, np.ndarray) and type(value) not in arguments.ARRAY_TYPES:

@@ -30,7 +30,7 @@ from indexfuse.trace.library.elementwise import operand, promoted, store_into, t
 from indexfuse.trace.library.shapes import axis_index, axis_indices, expand_dims, ravel, with_axis
 from indexfuse.trace.numbers import number
 from indexfuse.trace.protocols import call, implements
-from indexfuse.trace.recording import current, limited, refuse
+from indexfuse.trace.recording import current, limit_operations, limited, refuse
 from indexfuse.trace.scalars import UFUNCS
 from indexfuse.trace.storage import Access, Storage, View
 
@@ -137,6 +137,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Trace
         count = operator.index(indices_or_sections)
         if count <= 0:
             raise ValueError("number sections must be larger than 0.")
+        limit_operations(count)
         bounds = [size // count * k + number(build.minimum(integer_value(size % count), k)) for k in range(count + 1)]
     else:
         bounds = [0, *indices_or_sections, None]

@@ -113,19 +113,28 @@ def look_up_rows(table: TracedArray, indices: TracedArray, padding: Any) -> Any:
     return where((indices == row)[..., None], rows.detached(), rows)
 
 
-@implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+def mode_of(mode: Any) -> Any:
     mode = ("clip", "wrap", "raise")[mode] if is_integer(mode) else mode or "raise"
     np.zeros(1).take(0, mode=mode)  # for NumPy's error
+    return mode
+
+
+def in_mode(index: Any, size: Any, mode: str) -> Any:
+    if mode == "raise":
+        return index
+    return astype(index, _INTP) % size if mode == "wrap" else astype(index, _INTP).clip(0, size - 1)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+    mode = mode_of(mode)
     array, position = with_axis(a, axis)
     if out is not None:
         np.zeros(1, array.dtype).take([0], out=np.zeros(1, out.dtype))
     index = as_array(contents_of(indices), _INTP)
     if index.dtype.kind not in "iu":
         index = astype(index, _INTP, casting="unsafe" if index.is_scalar else "same_kind")
-    if mode != "raise":
-        index, size = astype(index, _INTP), array.shape[position]
-        index = index % size if mode == "wrap" else index.clip(0, size - 1)
+    index = in_mode(index, array.shape[position], mode)
     others = array.sizes[:position] + (array.sizes[position + 1 :] if mode != "raise" else ())
     return store_into(out, take_along(array, index, position, checked_if=multiply_all(others)), "unsafe")
 

@@ -1,0 +1,136 @@
+"""Threads, processes, signals and the end of the interpreter."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+from compare import output_of_python, seq
+
+import indexfuse as ix
+
+PRELUDE = """
+import os, signal, sys, threading, time, numpy as np, indexfuse as ix
+signal.alarm(120)
+x, i = np.arange(1000.0), np.arange(1_000_000) % 1000
+def fresh(k):
+    return ix.jit(eval(f"lambda x, i: np.exp(x[i] * 0) * {k}"))
+def forever(work):
+    started = threading.Event()
+    def loop():
+        for k in range(1 << 60):
+            work(k), started.set()
+    threading.Thread(target=loop, daemon=True).start()
+    started.wait()
+"""
+
+
+@ix.jit
+def shifted(x, i):
+    return x[i] + 1
+
+
+def is_right(k):
+    x, i = seq(1000, dtype=["f4", "f8", "i4"][k % 3]), np.arange(200_000) % 1000
+    return np.array_equal(shifted(x, i), x[i] + 1)
+
+
+def test_threads_compile_and_call_at_once():
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(is_right, range(60)))
+    assert shifted.cache_info().compiles == 3
+
+
+def test_each_thread_gets_its_own_error():
+    jitted, together = ix.jit(lambda x, i: x[i] + x[i + 1]), threading.Barrier(4)
+
+    def fail(k):
+        together.wait()
+        for _ in range(20):
+            with pytest.raises(IndexError, match=f"index {100 + k} is"):
+                jitted(seq(9), np.append(np.zeros(200_000, int), 100 + k))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fail, range(4)))
+
+
+def test_spawned_processes():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(shifted, seq(3), np.array([2])).result().tolist() == [4]
+
+
+def test_forking_while_other_threads_compile_and_call():
+    code = """
+warm = fresh(1)
+forever(lambda k: warm(x, i)), forever(lambda k: fresh(k)(x, i))
+for k in range(8):
+    time.sleep(0.01 * k)
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(int(warm(x, i).sum() + fresh(-k)(x, i).sum() != (1 - k) * len(i)))
+    print(os.wait()[1], end="")
+"""
+    assert output_of_python(PRELUDE + code) == "0" * 8
+
+
+@pytest.mark.parametrize("work", ["warm(x, i)", "fresh(k)(x, i)"])
+def test_exiting_while_other_threads_work(work):
+    code = f"warm = fresh(1)\nfor _ in range(2): forever(lambda k: {work})\ntime.sleep({{}})\nprint('done')"
+    for delay in (0.003, 0.011, 0.027):
+        assert output_of_python(PRELUDE + code.format(delay)) == "done\n"
+
+
+def test_ctrl_c_at_any_moment_leaves_the_function_usable():
+    code = """
+signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+sys.unraisablehook = lambda dropped: signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)  # as Python does in a finaliser
+fresh(0)(x, i)
+for k in range(25):
+    jitted = fresh(k)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001 + 0.002 * k)
+        while True:
+            jitted(x, i)
+    except KeyboardInterrupt:
+        other = threading.Thread(target=lambda: print(int(jitted(x, i).mean()), end=" "))
+        other.start(), other.join()
+"""
+    assert output_of_python(PRELUDE + code).split() == list(map(str, range(25)))
+
+
+def test_our_threads_take_no_signals_and_follow_the_limit():
+    code = """
+def status(field):
+    tasks = [f"/proc/self/task/{task}/status" for task in set(os.listdir("/proc/self/task")) - others]
+    return [line.split()[1] for task in tasks for line in open(task) if line.startswith(field)]
+others, cores = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
+os.sched_setaffinity(0, [min(cores)])
+fresh(1)(x, i)
+print(ix.get_num_threads(), len(status("SigBlk")))
+os.sched_setaffinity(0, cores)
+print(ix.get_num_threads() == len(cores))
+ix.set_num_threads(3)
+fresh(1)(x, i)
+print([int(mask, 16) >> signal.SIGINT - 1 & 1 for mask in status("SigBlk")])
+"""
+    assert output_of_python(PRELUDE + code) == "1 0\nTrue\n[1, 1]\n"
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_threadpoolctl_limits_the_threads():
+    before = ix.get_num_threads()
+    for options in ({"limits": 5}, {"limits": 5, "user_api": "indexfuse"}):
+        with threadpoolctl.threadpool_limits(**options):
+            assert ix.get_num_threads() == 5
+        assert ix.get_num_threads() == before
+    [ours] = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "indexfuse"]
+    assert (ours["num_threads"], ours["version"]) == (before, ix.__version__)
+
+
+def test_the_thread_count_can_come_from_the_environment():
+    code = "import indexfuse; print(indexfuse.get_num_threads())"
+    assert output_of_python(code, env=os.environ | {"INDEXFUSE_NUM_THREADS": "5"}) == "5\n"

@@ -26,7 +26,7 @@ def test_the_cross_product_of_a_scalar():
     assert type(check(lambda a, b: np.cross(a, b), seq(3), seq()).error) is ValueError
 
 
-def test_a_slice_that_is_flattened_needs_no_division():
+def test_a_flattened_slice_whose_length_only_a_proof_bounds():
     def weighted(m):
         last = m[None, -3:].astype("i4")
         return np.bincount(last.ravel(), last.ravel())

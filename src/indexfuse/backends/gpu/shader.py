@@ -17,7 +17,7 @@ from indexfuse.ir.dtypes import INDEX, INT32, UINT32, DType
 from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, extent, find, intern, walk
 from indexfuse.ir.kernel import Buffer, dense_strides
 from indexfuse.ir.plan import Allocate, Commit, Fill, Free, ReadSize
-from indexfuse.ir.polynomial import bounds
+from indexfuse.ir.polynomial import bounds, provably_nonnegative
 
 LANES = 4  # the points that a thread may take side by side
 
@@ -120,7 +120,15 @@ def _iterations_inside(exprs: Exprs) -> int:
 
 
 def _in_loop(over: Expr, exprs: Exprs) -> int:
-    return bounds(extent(over))[1] * (_iterations_inside(exprs) + 1)
+    return _most(extent(over)) * (_iterations_inside(exprs) + 1)
+
+
+def _most(size: Expr) -> int:
+    """The simplifier drops a cap that it can prove, though intervals may not show that."""
+    if size.op == "quot":
+        return _most(size.args[0]) // max(bounds(size.args[1])[0], 1)
+    caps = (1 << bits for bits in range(16) if 1 << bits < bounds(size)[1])
+    return next((cap for cap in caps if provably_nonnegative(build.subtract(cap, size))), bounds(size)[1])
 
 
 def longest_loop(exprs: Exprs, allowed: int | None) -> int:

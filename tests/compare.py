@@ -159,7 +159,7 @@ def check(function, *args, reference=None, ulps=0, result_aliasing=True, compile
     if is_excused(actual.error):
         expected.error = actual.error
     if actual.error and type(actual.error) is not type(expected.error):
-        raise AssertionError(f"NumPy gave {expected.error!r}") from actual.error
+        raise AssertionError("NumPy gave", expected.error) from actual.error
     if expected.error:
         assert actual.error, f"NumPy raised {expected.error!r}"
         expected = Outcome(*clone((args, kwargs)))  # a call that raises has written nothing

@@ -34,3 +34,13 @@ def test_a_flattened_slice_whose_length_only_a_proof_bounds():
     check(weighted, seq(19) > 17)
     check(lambda x: (x[:, 1:-1] * 2).ravel().reshape(len(x), x[:, 1:-1].shape[1]) + 1, seq(5, 20))
     assert " % " not in str(ix.jit(weighted).explain(seq(19) > 17)).partition("Plan")[2]
+
+
+@pytest.mark.parametrize("threshold", [0, 2, 9])
+def test_putting_no_values_checks_no_index(threshold):
+    def program(x, i):
+        x.flat[i] = x[x > threshold]
+        x.put(i, x[:0])
+
+    for index in ([0, 3, 3], [99]):
+        check(program, seq(2, 2), np.array(index))

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from indexfuse._errors import TraceError
 from indexfuse.ir import build
+from indexfuse.ir.expr import Expr
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.trace.array import TracedArray, scalar_type
 from indexfuse.trace.conversion import as_array
@@ -18,11 +18,11 @@ from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.storage import Access
 
 
-def _selection(array: TracedArray, key: Any) -> Selection:
+def _selection(array: TracedArray, key: Any, checked_if: Expr = build.ONE) -> Selection:
     items = key if isinstance(key, tuple) else (key,)
     if len(items) > 1 or any(item is None for item in items):
         raise IndexError("x.flat takes one integer, slice, ellipsis or array as its index")
-    selection = resolve((multiply_all(array.sizes),), key)
+    selection = resolve((multiply_all(array.sizes),), key, checked_if=checked_if)
     for item in items if selection.is_whole_mask else ():
         if not isinstance(item, TracedArray) or not item.ndim:
             refuse("A mask for x.flat must be a 1-D array", "Make it one with np.array")
@@ -42,24 +42,22 @@ def _write(array: TracedArray, key: Any, value: Any) -> None:
     array.ensure_writeable()
     if isinstance(key, tuple) and not key:
         raise IndexError("Assigning to a flat iterator with a 0-D index is not supported")
-    selection, values = _selection(array, key), as_array(value, array.dtype)
+    values = as_array(value, array.dtype)
+    length = multiply_all(values.sizes)
+    selection = _selection(array, key, checked_if=length)
     if selection.is_element:
         if values.ndim:
             raise ValueError("Error setting single item of array.")
         array[tuple(map(number, build.unravel(selection.access.coords[0], array.sizes)))] = value
         return
     selection.check()
-    access, length = selection.access, multiply_all(values.sizes)
-    if current().assume(build.equal(length, 0)):
-        return
-    count, position = multiply_all(access.shape), build.ravel(build.axes(access.shape), access.shape)
-    if not current().assume(build.equal(length, count)):
-        fits = build.any_of(build.less(0, length), build.equal(count, 0))
-        current().ensure(fits, TraceError, "There are no values to put. Test for that outside the jitted function.")
-        position = build.rem(position, length)
+    shape, [flat], colliding = selection.access.shape, selection.access.coords, selection.access.colliding
+    position = build.ravel(build.axes(shape), shape)
+    if not current().assume(build.equal(length, multiply_all(shape))):
+        # With no values, nothing is written.
+        shape, position = (*shape, build.minimum(length, 1)), build.rem(position, length)
     element = build.convert(ravel(values).window.read((position,)), scalar_type(array.dtype))
-    coords = build.unravel(access.coords[0], array.sizes)
-    array.window.write(Access(access.shape, coords, access.colliding), element)
+    array.window.write(Access(shape, build.unravel(flat, array.sizes), colliding), element)
 
 
 @implements(np.put)
@@ -70,5 +68,4 @@ def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     index = ravel(given).astype(np.intp, casting="unsafe" if given.is_scalar else "safe")
     fits = build.any_of(build.less(0, multiply_all(a.sizes)), build.equal(index.sizes[0], 0))
     current().ensure(fits, IndexError, "cannot replace elements of an empty array")
-    if not current().assume(build.equal(multiply_all(as_array(v).sizes), 0)):
-        _write(a, in_mode(index, a.size, mode_of(mode)), v)
+    _write(a, in_mode(index, a.size, mode_of(mode)), v)

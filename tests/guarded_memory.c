@@ -25,7 +25,9 @@ void block_free(void *block) {
 
 int runtime_allocate(Runtime *runtime, int64_t *word, const int64_t *factors, int64_t count) {
     size_t size = 1;
-    for (int64_t k = 0; k < count; k++) size *= (size_t)factors[k];
+    for (int64_t k = 0; k < count; k++) {
+        if (__builtin_mul_overflow(size, factors[k], &size) || size > INT64_MAX) return STATUS_TOO_BIG;
+    }
     return (*word = (int64_t)block_allocate(size)) ? STATUS_OK : STATUS_NO_MEMORY;
 }
 

@@ -135,6 +135,7 @@ def racing_writer(calls):
         lambda: np.bincount(index % 50),
         lambda: np.bincount(np.minimum(np.abs(index) >> 1, 5 * n)),
         lambda: np.repeat(x, mask),
+        lambda: np.argsort(index),
         lambda: np.searchsorted(index, x),
     ]
     with ThreadPoolExecutor(1) as pool:

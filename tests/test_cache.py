@@ -50,6 +50,15 @@ def test_a_damaged_entry_is_replaced(generated, damage):
     assert len(generated) == 2 and cache.folder().stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.touch(0o600) or os.truncate(path, 1 << 36)])
+def test_something_else_in_the_place_of_an_entry(generated, make):
+    check(lambda x: x + 1, seq(3))
+    [entry] = cache.entries()
+    entry.unlink(), make(entry)
+    check(lambda x: x + 1, seq(3))
+    assert len(generated) == 2 and cache.clear() <= 1
+
+
 def test_a_cache_that_cannot_be_written_is_only_a_miss(generated):
     cache.folder().write_text("a file where the folder would be")
     check(lambda x: x + 1, seq(3))

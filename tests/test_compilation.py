@@ -1,5 +1,6 @@
 """How many compiles, kernels and temporaries a program costs."""
 
+import functools
 import math
 import sys
 
@@ -130,6 +131,11 @@ def test_long_programs():
 
     check(chain, np.arange(20), np.arange(20))
     check(smoothing, seq(50) % 7)
+
+
+def test_many_parts_and_reshapes():
+    check(lambda parts: np.concatenate(parts), [seq(k % 4) + k for k in range(30)])
+    check(lambda x: functools.reduce(lambda y, _: y.T.reshape(x.shape), range(30), x) + 1, seq(3, 4))
 
 
 def test_names_stay_out_of_kernels():

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
+import torch
 from compare import output_of_python, seq
 
 import indexfuse as ix
@@ -56,6 +57,15 @@ def test_each_thread_gets_its_own_error():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(fail, range(4)))
+
+
+def test_workers_round_as_the_caller_does():
+    halve, tiny = ix.jit(lambda x: x * 0.5), np.full(2_000_000, 1e-39, "f4")
+    for flushes in (True, False):
+        torch.set_flush_denormal(flushes)
+        halves = [halve(tiny) for _ in range(5)]
+        torch.set_flush_denormal(False)
+        assert [np.count_nonzero(half) for half in halves] == [0 if flushes else len(tiny)] * 5
 
 
 def test_spawned_processes():
@@ -107,6 +117,8 @@ def test_our_threads_take_no_signals_and_follow_the_limit():
 def status(field):
     tasks = [f"/proc/self/task/{task}/status" for task in set(os.listdir("/proc/self/task")) - others]
     return [line.split()[1] for task in tasks for line in open(task) if line.startswith(field)]
+import threadpoolctl
+with threadpoolctl.threadpool_limits(4): pass
 others, cores = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
 os.sched_setaffinity(0, [min(cores)])
 fresh(1)(x, i)

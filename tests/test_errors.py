@@ -106,6 +106,25 @@ def test_results_too_large():
     assert jitted(seq(1), 1).tolist() == [[1]]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: np.concatenate([np.ones(n * max(n >> 3, 1), bool)] * 8)[-1],
+        lambda x, n: np.ones((n, n)).ravel() + 1,
+        lambda x, n: np.ones((n, n)).sum(),
+        lambda x, n: np.nonzero(np.ones(n)[:, None] > np.zeros(n)),
+        lambda x, n: np.broadcast_to(x, (n, n)).flat[5],
+        lambda x, n: x[None][np.zeros((n, 1), int), np.zeros(n, int)].ravel(),
+        lambda x, n: np.ones((x[0].astype(int) * n, n)).sum(),
+    ],
+)
+def test_sizes_that_overflow_in_an_array_that_is_never_allocated(function):
+    jitted = ix.jit(function)
+    check(jitted, seq(1), 20)
+    with pytest.raises(ValueError, match="too big"):
+        jitted(seq(1), 2**32)
+
+
 def _branches(x):
     return x if x.sum() > 0 else -x
 
@@ -141,6 +160,7 @@ def _endless(x):
         (_catches_everything, r"(?s)np\.fft\.fft is not supported.*np\.fft\.fft\(x\)"),
         (_catches_index_error, "Catch it around the call"),
         (_endless, "more than 20000"),
+        (lambda x: x.flat[True], "must be a 1-D array"),
         (lambda x: x.tolist(), "tolist is not supported"),
         (lambda x: x.astype(complex), "complex128 is not supported"),
         (lambda x: np.zeros(3, like=x), "like"),

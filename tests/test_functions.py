@@ -34,6 +34,7 @@ EXACT = {
         x.flat[i]; x.T.flat[n]; x.flat[1::n]; x.flat[x.ravel() > 2]; x.flat[99999]; x.flat[0, 0]; x.flat[None]; x.flat[y.astype(int) % 2]; x[0, 0].flat[0]
         x.T.flat.__setitem__(i, v); x.flat.__setitem__(slice(1, None), v); x.flat.__setitem__(n, 7); x.flat.__setitem__(0, v); x.flat.__setitem__(x.ravel() > 2, y)
         x.put(i, v[:2]); np.put(x.T, i * 9 - 7, y, "wrap"); x.put(i - 9, 4, mode="clip"); x.put([99999], 1); x.put(i, v[:0]); x[:0].put(0, 1); x.put(v, 1); x.put([], 1)
+        list(zip(*[x[:2, :2].flat] * 2)); x.put(indices=i, values=v)
         x.__delitem__(0); x.reshape(True, -1); np.zeros(n > 0); x[(True,) * 65]""",
     "products": """
         x @ v; v @ v; np.dot(x, v); x.dot(2); x[:, :3] @ y.T[:3]; x @ y; np.matmul(x[None, :, :2], y.T[:2]); i @ i; (x > 2) @ (v > 2)

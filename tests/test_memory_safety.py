@@ -69,6 +69,8 @@ for function, *args in [
     (lambda x: x[[[[0] * 10**4] * 10**4] * 10**4], x),
     (lambda x, i: x[i], x, [0] * 10**6),
     (lambda x: x.reshape((1,) * 63 + (3,)) + 1, x),
+    (lambda x: np.diff(x, 10**9), x),
+    (lambda x: np.concatenate([x] * 10**6), x),
     (lambda x: np.split(x, 10**12), x[:0]),
     (lambda x, i: x[i], x, endless),
     (itself, x),
@@ -88,7 +90,7 @@ for function, *args in [
 print(ix.jit(lambda x: x + 2)(x))
 """
     *errors, last = output_of_python(code).splitlines()
-    assert errors == ["TraceError"] * 7 + ["RecursionError"] * 2 + ["MemoryError"] * 3 + ["ValueError"] * 4
+    assert errors == ["TraceError"] * 9 + ["RecursionError"] * 2 + ["MemoryError"] * 3 + ["ValueError"] * 4
     assert last == "[3. 3. 3.]"
 
 

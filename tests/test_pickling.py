@@ -25,6 +25,11 @@ class Table:
     def lookup(self, i):
         return self.rows[i]
 
+    @classmethod
+    @ix.jit
+    def negated(cls, x):
+        return -x
+
 
 def test_importable_functions_go_by_name():
     for dumps in (pickle.dumps, cloudpickle.dumps):
@@ -32,8 +37,19 @@ def test_importable_functions_go_by_name():
         assert pickle.loads(dumps(ix.index_select)) is ix.index_select
         assert pickle.loads(dumps(ix.jit(workloads.multiply)))(seq(1), 3) == 3
         assert pickle.loads(dumps(Table(seq(3)).lookup))(np.array([2])).tolist() == [3]
+        assert pickle.loads(dumps(Table.negated))(seq(1)) == -1
         assert pickle.loads(dumps(ix.grad(np.sum)))(seq(2)).tolist() == [1, 1]
     assert copy.deepcopy(doubled) is doubled
+
+
+def test_the_copies_of_a_function_share_their_code_but_not_their_data():
+    table = seq(3)
+    jitted = ix.jit(lambda i: (lambda: table[i])() * 2)
+    for turn in range(3):
+        table = seq(3) + turn
+        copied = pickle.loads(cloudpickle.dumps(jitted))
+        assert copied(np.array([0])).tolist() == [2 + 2 * turn]
+        assert copied.cache_info() == (1, turn > 0)
 
 
 def test_options_are_kept():

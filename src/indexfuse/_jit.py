@@ -29,7 +29,8 @@ _MAX_SPECIALISED = 4  # combinations of short axes, for one set of dtypes and ra
 _MAX_MISSES = 64  # for one call; a second happens only if other threads compile, or its objects change, meanwhile
 
 _compiling = threading.RLock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+_reset = _compiling._at_fork_reinit  # type: ignore[attr-defined]  # not `release`, as Ctrl-C can stop the wait for it
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_reset)
 
 
 class CacheInfo(NamedTuple):
@@ -47,6 +48,9 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
 
         def explain(self, *args: Any, **kwargs: Any) -> Explanation:
             return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined,no-any-return]
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return getattr, (self.args[0], self.__name__)
 
         def __getattr__(self, name: str) -> Any:
             return self.args[0] if name == "__self__" else getattr(self.func, name)
@@ -140,6 +144,10 @@ class Jitted(_native.Dispatcher, Inlined, Generic[P, R]):
     @functools.cached_property
     def _twin(self) -> Any:
         return _pickling.twin_of(self._function)
+
+    @functools.cached_property
+    def _token(self) -> bytes:
+        return os.urandom(16)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """No compiled code is sent."""

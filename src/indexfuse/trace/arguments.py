@@ -56,6 +56,7 @@ def trace_array(array: Any, name: str, twin: TracedArray | None) -> TracedArray:
         if recording.specialises and axis and 0 < size <= SHORT_AXIS:
             sizes[axis] = build.const(recording.concrete(sizes[axis]))
     shape, dtype = tuple(sizes), BY_NAME[array.dtype.name]
+    recording.ensure_fits(shape, is_known=True)
     layout = _layout(flags, shape, strides, dtype.itemsize)
     buffer = Buffer(address.value.number, dtype, shape, layout, is_argument=True, swapped=not array.dtype.isnative)
     return TracedArray(View.of(Storage(recording.add(Input, dtype, shape, buffer)), writeable), array.dtype)

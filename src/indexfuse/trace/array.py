@@ -34,12 +34,14 @@ class Flat:
     """`x.flat`. `function_for` gives what runs an implementation: at once, or in the trace."""
 
     def __init__(self, array: Any, function_for: Callable[[str], Any]) -> None:
-        self._array, self._function_for = array, function_for
+        self._array, self._function_for, self._position = array, function_for, 0
 
     def __getitem__(self, key: Any) -> Any:
+        self._position = 0  # as in NumPy
         return self._function_for("flat.__getitem__")(self._array, key[:] if isinstance(key, Flat) else key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._position = 0
         operands = [operand[:] if isinstance(operand, Flat) else operand for operand in (key, value)]
         self._function_for("flat.__setitem__")(self._array, *operands)
 
@@ -47,12 +49,19 @@ class Flat:
         return operator.index(self._array.size)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        return self
 
-    def _compare(self, other: Any) -> Any:
-        raise TraceError("x.flat cannot be compared. Use x.ravel().")
+    def __next__(self) -> Any:
+        if (position := self._position) >= len(self):
+            raise StopIteration
+        element = self[position]
+        self._position = position + 1
+        return element
 
-    __eq__ = __ne__ = _compare
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TraceError("x.flat can only be indexed and iterated over. Use x.ravel().")
+
+    __eq__ = __ne__ = __array__ = copy = _refuse
 
 
 class TracedArray(Traced):
@@ -64,6 +73,7 @@ class TracedArray(Traced):
     is_scalar: bool
 
     def __init__(self, window: View, dtype: NumpyDType, is_scalar: bool = False) -> None:
+        current().ensure_fits(window.shape)
         dtype = dtype.newbyteorder("=") if is_scalar and not dtype.isnative else dtype
         for name, value in (("window", window), ("dtype", dtype), ("is_scalar", is_scalar)):
             object.__setattr__(self, name, value)

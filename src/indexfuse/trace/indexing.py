@@ -213,6 +213,7 @@ def resolve(sizes: Exprs, key: Any, *, wraps: bool = True, checked_if: Expr = ON
     common = broadcast_shapes(*index_shapes, error=IndexError)
     lengths = [length for *_, length in kept]
     shape = (*lengths[:place], *common, *lengths[place:])
+    current().ensure_fits(shape, is_known=not arrays)
     point = build.axes(shape)
     common_point = point[place : place + len(common)]
     for (source, start, step, _), variable in zip(kept, point[:place] + point[place + len(common) :], strict=True):

@@ -14,7 +14,7 @@ from indexfuse.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from indexfuse.ir.expr import Expr, known_before_running
 from indexfuse.ir.polynomial import bounds
 from indexfuse.trace.protocols import Traced
-from indexfuse.trace.recording import current
+from indexfuse.trace.recording import MAX_OPERATIONS, current, limit_operations
 from indexfuse.trace.scalars import UFUNCS
 
 _SURELY_FITS = 2.0**62
@@ -91,6 +91,8 @@ def number(expr: Expr) -> Any:
     """What the user's code sees. A condition on sizes is decided at once, so that it is a real bool."""
     if expr.op == "const":
         return expr.value
+    current().numbers += 1
+    limit_operations(current().numbers, 5 * MAX_OPERATIONS)
     return current().decide(expr) if expr.dtype is BOOL and current().can_decide(expr) else Number(expr)
 
 

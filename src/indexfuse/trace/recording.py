@@ -1,7 +1,9 @@
 """The trace in progress: its nodes, and every decision that was taken from the example call."""
 
+import math
 from collections.abc import Hashable
 from contextvars import ContextVar
+from functools import partial, reduce
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -9,8 +11,19 @@ import numpy as np
 from indexfuse._errors import TraceError
 from indexfuse.ir import build
 from indexfuse.ir.build import FALSE, TRUE
-from indexfuse.ir.dtypes import INDEX, UNSIGNED, DType
-from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, Param, Site, find, intern, known_before_running, operations_in
+from indexfuse.ir.dtypes import FLOAT32, INDEX, UNSIGNED, DType
+from indexfuse.ir.expr import (
+    MAX_SIZE,
+    Expr,
+    Exprs,
+    Param,
+    Site,
+    find,
+    intern,
+    known_before_running,
+    operations_in,
+    walk,
+)
 from indexfuse.ir.graph import Map, Node, Size
 from indexfuse.ir.operations import ELEMENTARY
 from indexfuse.ir.polynomial import bounds
@@ -19,6 +32,7 @@ from indexfuse.trace.location import user_line, would_be_caught
 MAX_OPERATIONS = 20_000
 MAX_RANK = 32
 SHORT_AXIS = 16
+_MAX_SHAPE_OPERATIONS = 4000
 _ANY = (INDEX.low, INDEX.high)
 
 N = TypeVar("N", bound=Node)
@@ -67,13 +81,14 @@ class Recording:
         self.is_static = False  # all that specs do not leave open is a constant
         self.specialises = False  # short axes become constants
         self.short_axes: list[int] = []  # tells such combinations apart
-        self.words = self.calls = 0
+        self.words = self.calls = self.numbers = 0
         self.examples: dict[Expr, Any] = {}
         self.equalities: dict[Expr, Expr] = {}  # params that the guards make redundant
         self.dims: dict[str, Expr] = {}  # by name
         self._open: set[Expr] = set()  # params that may be anything in their range
         self._evaluated: dict[Expr, Any] = {}
         self._resolve = build.substituter({})
+        self._fitting: set[Exprs] = set()
         self._shared_nodes: dict[tuple[Any, ...], Any] = {}
         self._shared_sites: dict[Hashable, Site] = {}
 
@@ -197,11 +212,37 @@ class Recording:
             body = build.require(condition, details, self.site((condition, over), error, message))
             self.check(self.share(Map, body.dtype, over, body))
 
+    def ensure_fits(self, shape: Exprs, *, is_known: bool = False) -> None:
+        """Sizes are computed in 64 bits, even those of an array that is never allocated."""
+        sizes = [size for size in shape if size is not build.ONE]
+        key = tuple(sorted(sizes, key=id))
+        if key in self._fitting:
+            return
+        self._fitting.add(key)
+        parts = list(walk(key))
+        if len(parts) > _MAX_SHAPE_OPERATIONS:
+            refuse("An array's shape is the result of too many slices", "Compute the bounds, and slice once")
+        if is_known or math.prod(max(bounds(size)[1], 1) for size in key) <= 2 * MAX_SIZE:
+            return
+        # A mask's count is that of real elements. An export bounds its sizes when it is measured.
+        if all(map(self.can_decide, sizes)) or any(
+            part.op == "size" and isinstance(part.value, Size) for part in parts
+        ):
+            estimate = reduce(build.multiply, [build.maximum(_estimate(size), 1.0) for size in sizes])
+            self.ensure(build.less_equal(estimate, 2.0 * MAX_SIZE), ValueError, "array is too big: its size overflows")
+
     def as_size(self, value: Expr) -> Expr:
         """An index Expr in a form that shapes may hold: any array element in it is read out first."""
         if "read" not in operations_in(value):
             return value
         return self.share(Size, INDEX, (), (), limited(value)).size
+
+
+def _estimate(size: Expr) -> Expr:
+    """As a float, which does not wrap."""
+    if size.op not in ("add", "multiply"):
+        return build.cast(size, FLOAT32)
+    return reduce(partial(build.apply, size.op), map(_estimate, size.args))
 
 
 def _all_known(exprs: Exprs) -> bool:

@@ -196,6 +196,8 @@ class Reshaped(Storage):
         return current().decide(is_view)
 
     def version(self) -> Node:
+        if self._is_view is None and self._source.storage.version() is self._source_version:
+            return self._source_version  # asking twice at each link of a chain would take exponential time
         return self._source.storage.version() if self._follows_source() else self.node
 
     def owner(self, settle: bool) -> Storage:

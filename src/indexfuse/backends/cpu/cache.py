@@ -22,19 +22,20 @@ def folder() -> Path:
 
 
 def entries() -> list[Path]:
-    return list(folder().glob("*.ixcode"))
+    return [path for path in folder().glob("*.ixcode") if not path.is_dir()]
 
 
 def cached_object_code(source: str, target: Target) -> bytes:
     """An entry is the code, after a digest of its key and itself."""
     key = hashlib.sha256(f"{llvmlite.__version__}\n{target}\n{source}".encode()).digest()
     path = folder() / f"{key.hex()}.ixcode"
-    with suppress(OSError), path.open("rb") as file:
-        status, digest, code = os.fstat(file.fileno()), file.read(_DIGEST_BYTES), file.read()
+    with suppress(OSError), open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
         # The folder may have been made by someone else, and an entry is code that we run.
         is_ours = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-        if is_ours and digest == hashlib.sha256(key + code).digest():
-            return code
+        data = file.read(status.st_size) if is_ours and status.st_size <= MAX_BYTES else b""
+        if data[:_DIGEST_BYTES] == hashlib.sha256(key + data[_DIGEST_BYTES:]).digest():
+            return data[_DIGEST_BYTES:]
     code = object_code(source, target)
     with suppress(OSError):
         _store(path, hashlib.sha256(key + code).digest() + code)

@@ -13,7 +13,7 @@ from indexfuse.trace.indexing import Selection, resolve
 from indexfuse.trace.library.selection import gather, in_mode, mode_of
 from indexfuse.trace.library.shapes import ravel
 from indexfuse.trace.numbers import number
-from indexfuse.trace.protocols import implements
+from indexfuse.trace.protocols import contents_of, implements
 from indexfuse.trace.recording import current, refuse
 from indexfuse.trace.storage import Access
 
@@ -23,9 +23,12 @@ def _selection(array: TracedArray, key: Any, checked_if: Expr = build.ONE) -> Se
     if len(items) > 1 or any(item is None for item in items):
         raise IndexError("x.flat takes one integer, slice, ellipsis or array as its index")
     selection = resolve((multiply_all(array.sizes),), key, checked_if=checked_if)
-    for item in items if selection.is_whole_mask else ():
-        if not isinstance(item, TracedArray) or not item.ndim:
-            refuse("A mask for x.flat must be a 1-D array", "Make it one with np.array")
+    if (
+        selection.is_fancy
+        and as_array(contents_of(items[0])).dtype == bool
+        and not (isinstance(items[0], TracedArray) and items[0].ndim)
+    ):
+        refuse("A mask for x.flat must be a 1-D array", "Make it one with np.array")
     return selection
 
 
@@ -69,3 +72,6 @@ def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     fits = build.any_of(build.less(0, multiply_all(a.sizes)), build.equal(index.sizes[0], 0))
     current().ensure(fits, IndexError, "cannot replace elements of an empty array")
     _write(a, in_mode(index, a.size, mode_of(mode)), v)
+
+
+implements("put")(lambda a, indices, values, mode="raise": put(a, indices, values, mode))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from indexfuse.ir import build
 from indexfuse.ir.build import ONE, ZERO, add, convert, less, select, subtract
 from indexfuse.ir.dtypes import INDEX, INT64
-from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs
-from indexfuse.ir.graph import Blank
+from indexfuse.ir.expr import MAX_SIZE, Expr, Exprs, known_before_running
+from indexfuse.ir.graph import Blank, Table
 from indexfuse.ir.polynomial import add_all
 from indexfuse.trace.array import NumpyDType, TracedArray, fresh_array, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
@@ -35,6 +35,7 @@ from indexfuse.trace.scalars import UFUNCS
 from indexfuse.trace.storage import Access, Storage, View
 
 _MAX_FUSED_PARTS = 4
+_MAX_SUM_TERMS = 16
 _MAX_REPEATS = 1 << 40
 
 
@@ -52,10 +53,19 @@ def _blank(shape: Exprs, dtype: NumpyDType, c_order: bool) -> TracedArray:
     return TracedArray(View.of(Storage(current().add(Blank, kind, shape, build.const(0, kind)), c_order)), dtype)
 
 
+def _listed(starts: list[Expr], total: Expr) -> list[Expr]:
+    """Long sums are worked out once, in a table, and not again in each part's kernel."""
+    if len(starts[-1].args) <= _MAX_SUM_TERMS or not known_before_running(total):
+        return starts
+    table = current().share(Table, INT64, (build.const(len(starts)),), tuple(convert(start, INT64) for start in starts))
+    return [build.clamp(convert(table.read((build.const(k),)), INDEX), add(total, 1)) for k in range(len(starts))]
+
+
 @implements(np.concatenate)
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
+    limit_operations(len(arrays) if isinstance(arrays, list | tuple) else 0)
     if axis is None and len(arrays := list(map(operand, arrays))):
         arrays = [ravel(typed(array, promoted(*arrays))) for array in arrays]
     parts = list(map(as_array, arrays))
@@ -68,7 +78,7 @@ def concatenate(
         for a, b in zip(_with(parts[0].sizes, axis, ONE), _with(part.sizes, axis, ONE), strict=True):
             ensure_equal(a, b, ValueError, "all the input arrays must match but for the joined axis: {0} is not {1}")
     lengths = [part.sizes[axis] for part in parts]
-    starts = [add_all(lengths[:k]) for k in range(len(parts))]
+    starts = list(accumulate(lengths[:-1], add, initial=ZERO))
     shape, c_order = _with(parts[0].sizes, axis, add_all(lengths)), all(part.window.is_c_ordered() for part in parts)
     # A choice among the parts fuses with what reads it. It reads them all, so none may be empty.
     has_elements = build.all_of(*[less(0, length) for length in lengths])
@@ -84,7 +94,7 @@ def concatenate(
         joined = fresh_array(shape, body, dtype, c_order=c_order)
     else:
         joined = _blank(shape, dtype, c_order)
-        for part, start in zip(parts, starts, strict=True):
+        for part, start in zip(parts, _listed(starts, shape[axis]), strict=True):
             point = build.axes(part.sizes)
             place = Access(part.sizes, _with(point, axis, add(point[axis], start)))
             joined.window.write(place, convert(part.element(), kind))
@@ -301,6 +311,7 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
         parts = [as_array(part) for part in (prepend, array, append) if part is not None]
         edge = tuple(map(number, _with(array.sizes, axis, ONE)))
         array = concatenate([part if part.ndim else call(np.broadcast_to, part, edge) for part in parts], axis)
+    limit_operations(n := operator.index(n))
     for _ in range(n):
         later, earlier = array[along(axis, slice(1, None))], array[along(axis, slice(-1))]
         array = later != earlier if array.dtype == bool else later - earlier

@@ -41,7 +41,7 @@ def _sort_into(options: dict[str, Any], array: Any, result: Any) -> None:
 
 
 def _argsort_into(options: dict[str, Any], array: Any, result: Any) -> None:
-    result[...] = array.argsort(**options)
+    result[...] = array.copy("K").argsort(**options)  # it would leave an array that another thread changes
 
 
 def _sorted(positions: bool, /, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> TracedArray:

@@ -135,6 +135,12 @@ static PyObject *dispatcher_add(Dispatcher *self, PyObject *args) {
     return PyList_Append(self->variants, variant) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *dispatcher_share(Dispatcher *self, PyObject *variants) {
+    if (!PyList_CheckExact(variants)) return PyErr_Format(PyExc_TypeError, "%R is not a list", variants);
+    Py_SETREF(self->variants, Py_NewRef(variants));
+    Py_RETURN_NONE;
+}
+
 static PyObject *dispatcher_check(Dispatcher *self, PyObject *args) {
     PyObject *variant, *roots[ROOTS] = {NULL, NULL, self->function};
     if (!PyArg_ParseTuple(args, "O!O!O!", &VariantType, &variant, &PyTuple_Type, &roots[ROOT_ARGS], &PyDict_Type,
@@ -191,6 +197,7 @@ static PyMemberDef dispatcher_members[] = {
 
 static PyMethodDef dispatcher_methods[] = {
     {"_add", (PyCFunction)dispatcher_add, METH_VARARGS, "Adds a variant, given the arguments it was traced for."},
+    {"_share", (PyCFunction)dispatcher_share, METH_O, "Before its first call, takes the list that its copies use."},
     {"_check", (PyCFunction)dispatcher_check, METH_VARARGS, "Runs a variant, and gives its failure if it has one."},
     {NULL},
 };
@@ -210,6 +217,7 @@ static PyTypeObject DispatcherType = {
 };
 
 static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
+    if (argument == Py_None) return pool_set_threads(0), Py_NewRef(Py_None);
     Py_ssize_t count = PyNumber_AsSsize_t(argument, NULL);
     if (count == -1 && PyErr_Occurred()) return NULL;
     if (count < 1 || count > MAX_THREADS) {
@@ -220,6 +228,8 @@ static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
 }
 
 static PyObject *get_num_threads(PyObject *module, PyObject *unused) { return PyLong_FromLong(pool_threads()); }
+
+static PyObject *has_chosen_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(pool_is_chosen()); }
 
 static PyObject *describe(PyObject *module, PyObject *args) {
     PyObject *value, *exporter, *dtypes;
@@ -238,6 +248,7 @@ static PyMethodDef functions[] = {
     {"describe", describe, METH_VARARGS, "An ndarray over another library's array, and its DLPack device."},
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
+    {"has_chosen_threads", has_chosen_threads, METH_NOARGS, NULL},
     {"empty_bytes", empty_bytes, METH_O, "An array of uint8, from the allocator of results."},
     {"address_of", address_of, METH_O, "As `array.ctypes.data`, which takes microseconds."},
     {NULL},

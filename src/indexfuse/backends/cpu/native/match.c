@@ -108,6 +108,12 @@ static int take_array(const Lookup *lookup, PyObject *value, PyObject **describe
     return 1;
 }
 
+/* Each time that a function is unpickled, it has a new copy of its code. */
+static int is_same_code(PyObject *code, PyObject *expected) {
+    PyObject *file = ((PyCodeObject *)code)->co_filename, *expected_file = ((PyCodeObject *)expected)->co_filename;
+    return code == expected || (!PyUnicode_Compare(file, expected_file) && PyObject_RichCompareBool(code, expected, Py_EQ) > 0);
+}
+
 static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *found, PyObject **described, int64_t **word) {
     if (!value) return PyErr_Occurred() ? -1 : lookup->expect == EXPECT_MISSING;
     int has_type = (PyObject *)Py_TYPE(value) == lookup->expected, overflow;
@@ -125,7 +131,7 @@ static int is_expected(const Lookup *lookup, PyObject *value, PyObject *const *f
     case EXPECT_DICT:
         return has_keys(value, lookup->expected);
     case EXPECT_CODE:
-        return PyFunction_Check(value) && PyFunction_GET_CODE(value) == lookup->expected &&
+        return PyFunction_Check(value) && is_same_code(PyFunction_GET_CODE(value), lookup->expected) &&
                count_attributes((PyFunctionObject *)value) == lookup->number;
     case EXPECT_NAMES:
         return has_names((PyTypeObject *)value, lookup->expected);

@@ -7,21 +7,21 @@
 
 static void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
 static int (*max_threads)(void);
-static int is_settled;
+static int is_settled, is_forked;
 
 /* The caller holds the GIL. */
 int has_openmp(void) {
     if (!is_settled) parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel"), max_threads = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
     is_settled = 1;
-    return parallel && max_threads;
+    return parallel && max_threads && (!is_forked || max_threads() == 1);
 }
 
 void on_openmp_threads(void (*work)(void *), int most) {
     int theirs = max_threads();
-    parallel(work, NULL, (unsigned)(theirs < most ? theirs : most), 0);
+    if (theirs > 1) parallel(work, NULL, (unsigned)(theirs < most ? theirs : most), 0);
 }
 
-/* OpenMP hangs in a forked child. */
-static void forget_openmp(void) { parallel = NULL, is_settled = 1; }
+/* OpenMP hangs in a forked child. There only its limit of one thread, which a DataLoader sets, is followed. */
+static void forget_openmp(void) { is_forked = 1; }
 
 void openmp_start(void) { pthread_atfork(NULL, NULL, forget_openmp); }

@@ -30,6 +30,7 @@ typedef struct {
     /* A task has one point of each loop before `cut`, `length` points of that one, and all of those after. */
     int64_t cut, length, pieces, tasks;
     int shares; /* Each thread starts on its own share of the tasks, whose data its cache may still hold. */
+    uint64_t float_mode; /* the caller's, which may flush subnormals */
     Failure failure;
 } Job;
 
@@ -61,6 +62,24 @@ static void relax(void) {
 #endif
 }
 
+static uint64_t float_mode(void) {
+    uint64_t mode = 0;
+#if defined(__x86_64__)
+    mode = __builtin_ia32_stmxcsr();
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+#endif
+    return mode;
+}
+
+static void set_float_mode(uint64_t mode) {
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr((unsigned)mode);
+#elif defined(__aarch64__)
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+#endif
+}
+
 static int64_t time_on(clockid_t clock) {
     struct timespec time;
     clock_gettime(clock, &time);
@@ -78,7 +97,11 @@ static int run_task(const Job *of, int64_t task, Failure *failure) {
         box[2 * k + 1] = box[2 * k] + length < of->extents[k] ? box[2 * k] + length : of->extents[k];
         task /= count;
     }
-    return of->kernel(of->frame, box, failure);
+    uint64_t own_mode = float_mode();
+    set_float_mode(of->float_mode);
+    int status = of->kernel(of->frame, box, failure);
+    set_float_mode(own_mode);
+    return status;
 }
 
 static int64_t first_task_of(int share) { return job.tasks * share / job.shares; }
@@ -222,7 +245,7 @@ int runtime_launch(Runtime *runtime, Kernel kernel, const int64_t *frame, const 
     if (count == 1 || atomic_flag_test_and_set(&busy)) return run_alone(runtime, kernel, frame, extents, rank);
     if (runtime->on_hosts_threads) threads = 1;
     else hire_workers(count), keep_workers_off_this_core(cores);
-    job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank, .shares = count};
+    job = (Job){.kernel = kernel, .frame = frame, .extents = extents, .rank = rank, .shares = count, .float_mode = float_mode()};
     divide(&job, work / TASK_WORK < most ? (int64_t)(work / TASK_WORK) : most);
     for (int share = 0; share < count; share++) members[share].next_task = first_task_of(share);
     arrivals = 0;
@@ -269,6 +292,7 @@ void pool_stop(void) {
 
 void pool_start(void) { pthread_atfork(NULL, NULL, forget_workers); }
 void pool_set_threads(int count) { chosen_threads = count; }
+int pool_is_chosen(void) { return chosen_threads; }
 
 int pool_threads(void) {
     cpu_set_t cores = allowed_cores();

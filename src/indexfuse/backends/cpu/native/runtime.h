@@ -42,7 +42,8 @@ void memory_start(void);
 int runtime_launch(Runtime *, Kernel, const int64_t *frame, const int64_t *extents, int64_t rank, double work,
                    int64_t one_each);
 void pool_start(void);
-void pool_set_threads(int count);
+void pool_set_threads(int count); /* 0 follows the affinity */
+int pool_is_chosen(void);
 void pool_hire(void); /* starts the workers now, rather than in the first launch that needs them */
 void pool_stop(void); /* ends them for good, so that their code can be unloaded */
 int pool_threads(void);

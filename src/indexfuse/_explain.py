@@ -90,7 +90,7 @@ def _indented(lines: list[str]) -> list[str]:
 
 def _strategy(nest: Nest) -> str:
     columns = extent(nest.column).value if nest.column else 1
-    lanes = max([1 if nest.unrolled else nest.widths[0] * columns, *[width for _, width in nest.reduction_widths]])
+    lanes = max([1 if nest.unrolled else nest.widths[0] * columns, *[widths[0] for _, widths in nest.reduction_widths]])
     threads = "threads own ranges of the target" if nest.owned else "threaded" if nest.shared else "one thread"
     return ", ".join([f"{lanes} lanes" if lanes > 1 else "scalar", threads, *["prefetching"] * bool(nest.lookahead)])
 

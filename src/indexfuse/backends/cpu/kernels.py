@@ -151,12 +151,20 @@ class _Emitter:
             with function.range(start, end, width) as position:
                 first = function.intrinsic("smin", position, last) if overlaps else position
                 self._look_ahead(loop, first, function.binary("add", last, constant(1)))
+                if width == self._nest.widths[0]:
+                    self._read_ahead(loop, first, width)
                 for step in range(width if self._nest.unrolled else 1):
                     with function.scope():
                         point = function.binary("add", first, constant(step))
                         self._values.bind_row(loop, point, 1 if self._nest.unrolled else width)
                         self.level(depth + 1)
             start = end
+
+    def _read_ahead(self, loop: Expr, first: Value, width: int) -> None:
+        with self._function.scope():
+            self._values.bind_row(loop, first, width)
+            for load in self._nest.read_ahead:
+                memory.read_ahead(self._function, self._values.place(load))
 
     def _store(self) -> None:
         kernel, values, function = self._kernel, self._values, self._function

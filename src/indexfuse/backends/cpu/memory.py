@@ -10,6 +10,7 @@ from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.kernel import Buffer
 
 CACHE_LINE = 64
+_READ_AHEAD = 2048  # bytes
 _MAX_GAP = 4  # lanes this many elements apart are still loaded as one vector
 
 
@@ -141,9 +142,17 @@ def _masked_store(function: Function, value: Value, pointer: Value, mask: Value)
 def prefetch(function: Function, place: Place, *, to_write: bool) -> None:
     low, high = min(place.offsets), max(place.offsets)
     for offset in (*range(low, high, CACHE_LINE), high):  # the lanes need not start a line
-        pointer = function.address(place.base, constant(offset))
-        hints = [constant(hint, "i32") for hint in (to_write, 3, 1)]
-        function.line(function.declare("llvm.prefetch.p0", "void", pointer, *hints))
+        _prefetch_line(function, place.base, offset, to_write=to_write)
+
+
+def read_ahead(function: Function, place: Place) -> None:
+    for offset in range(0, max(place.offsets) + 1, CACHE_LINE):
+        _prefetch_line(function, place.base, _READ_AHEAD + offset, to_write=False)
+
+
+def _prefetch_line(function: Function, base: Value, offset: int, *, to_write: bool) -> None:
+    hints = [constant(hint, "i32") for hint in (to_write, 3, 1)]
+    function.line(function.declare("llvm.prefetch.p0", "void", function.address(base, constant(offset)), *hints))
 
 
 def compress_store(function: Function, place: Place, value: Value, mask: Value, room: Value, target: Target) -> Value:

@@ -1,5 +1,6 @@
 """Decides how one kernel runs: which loops are vectors, which are shared among threads, and what is prefetched."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -46,12 +47,13 @@ class Nest:
     column: Expr | None = None
     unrolled: bool = False  # the points of a width are scalars, one after another
     overlaps: bool = False  # the last vector may redo points of the one before, instead of leaving a tail
-    reduction_widths: tuple[tuple[Expr, int], ...] = ()  # reductions with a vector along their own last loop
+    reduction_widths: tuple[tuple[Expr, tuple[int, ...]], ...] = ()  # of those with vectors along their own last loop
     # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
     owned: tuple[Expr, Expr] | None = None
     # The first loop runs over a list of the points that pass this test, and that the thread owns.
     sieve: Expr | None = None
     lookahead: Lookahead | None = None
+    read_ahead: Exprs = ()  # loads that run along `row`, and are prefetched
     streams: Expr = build.FALSE  # when the target is too large to stay in the cache
 
 
@@ -70,7 +72,26 @@ def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nes
     if target.has_avx2 and kernel.target and not kernel.ordered and _is_idempotent(kernel):
         written = multiply_all((*map(_largest, kernel.loops), build.const(kernel.target.dtype.itemsize)))
         nest = replace(nest, streams=build.less(STREAMING_BYTES, written))
-    return _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
+    nest = _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
+    return replace(nest, read_ahead=_read_ahead(nest))
+
+
+def _read_ahead(nest: Nest) -> Exprs:
+    """Among scattered accesses, the processor's own prefetching falls behind on the indices."""
+    kernel, row = nest.kernel, nest.row
+    if (
+        row is None
+        or kernel.counter
+        or kernel.ordered
+        or not any(step_along(load, row) is None for load in accesses(kernel))
+    ):
+        return ()
+    plain = [
+        load
+        for load in kernel.loads()
+        if {row} == load.variables == set(kernel.loops) - {nest.column} and not find(load.args, "load")
+    ]
+    return tuple(load for load in plain if step_along(load, row) is build.const(load.dtype.itemsize))
 
 
 def _largest(loop: Expr) -> Expr:
@@ -152,12 +173,23 @@ def _width(exprs: Exprs, loop: Expr, target: Target, vectors: int = 1) -> int:
     return min(vectors * target.vector_bytes // min(sizes), max(4, vectors) * target.vector_bytes // widest)
 
 
+def _is_small(exprs: Sequence[Expr], loop: Expr) -> bool:
+    return sum(1 for expr in walk(exprs) if loop in expr.variables) <= _SMALL_BODY
+
+
+def _reduction_widths(reduction: Expr, target: Target) -> tuple[int, ...]:
+    """A picked row is best read in one step: a loop of a few steps misleads the processor's prefetching."""
+    body, loop = reduction.args[:2], reduction.args[-1]
+    is_row = reduction.variables and _is_small(body, loop) and not _is_short(loop)
+    return tuple(_width(body, loop, target, vectors) for vectors in ((4, 1) if is_row else (2,)))
+
+
 def _vectorised(nest: Nest, target: Target) -> Nest:
     kernel = nest.kernel
     exprs = (*kernel.exprs(), *filter(None, [kernel.target]))
     reductions = find(exprs, "reduce")
     along = [r for r in reductions if not (_is_short(r.args[-1]) and extent(r.args[-1]).value < 8)]
-    nest = replace(nest, reduction_widths=tuple((r, _width(r.args[:2], r.args[-1], target, 2)) for r in along))
+    nest = replace(nest, reduction_widths=tuple((r, _reduction_widths(r, target)) for r in along))
     if not kernel.loops or not _can_be_vector(kernel, kernel.loops[-1], reductions):
         return _unrolled(nest) if kernel.loops and not reductions and len(kernel.loads()) <= 3 else nest
     last = kernel.loops[-1]
@@ -178,7 +210,7 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
         return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work
     width = _width(exprs, last, target)
-    is_small = not kernel.counter and sum(1 for e in walk(across or exprs) if last in e.variables) <= _SMALL_BODY
+    is_small = not kernel.counter and _is_small(across or exprs, last)
     if across:
         # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
         widths = [width * _SUM_BYTES // target.vector_bytes, width] if is_small else [width]
@@ -186,7 +218,8 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         # Two vectors take one prefetch between them, or overlap their misses or their long chains of arithmetic.
         gathers = target.has_compress and any(step_along(load, last) is None for load in kernel.loads())
         is_double = (nest.lookahead or gathers or find(exprs, "multiply_add")) and not kernel.counter
-        widths = [_width(exprs, last, target, 2) if is_double else width]
+        is_picked_row = is_small and nest.lookahead and nest.lookahead.of_rows
+        widths = [_width(exprs, last, target, 4 if is_picked_row else 2 if is_double else 1)]
     if is_small and len(kernel.loops) > 1:  # each row has a tail
         widths += [narrower for narrower in (16, 4) if narrower < widths[-1]]
     return replace(nest, row=last, widths=(*widths, 1), overlaps=_is_idempotent(kernel))

@@ -42,7 +42,7 @@ class _Total:
         return self._function.select(usable, self._function.binary("fadd", value, error), value)
 
 
-def reduce(widths: dict[Expr, int], values: Values, expr: Expr) -> Value:
+def reduce(widths: dict[Expr, tuple[int, ...]], values: Values, expr: Expr) -> Value:
     """One that differs from lane to lane runs in those lanes. Any other has `widths[expr]` lanes of its own."""
     function, (*outer, last) = values.function, expr.args[2:]
     across = values.tile.touches(expr)
@@ -54,7 +54,7 @@ def reduce(widths: dict[Expr, int], values: Values, expr: Expr) -> Value:
         for loop in outer:
             values.bind(loop, loops.enter_context(function.loop(constant(0), values.of(extent(loop)))))
         start, stop = constant(0), values.of(extent(last))
-        for width in (1,) if across or expr not in widths else (widths[expr], 1):
+        for width in (1,) if across else (*widths.get(expr, ()), 1):
             end = function.binary("and", stop, constant(-width))
             _accumulate(values, expr, total, start, end, None if across else width)
             start = end

@@ -66,6 +66,12 @@ def test_integer_division_at_every_magnitude(dtype):
         check(jitted, a[order], divisor)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_rounding_at_every_magnitude(device, dtype):
+    x = (2.0 ** np.arange(-3, 66)[:, None] + [0, 0.25, 0.5, 0.75, 1.5]).astype(dtype)
+    check(lambda x: (np.rint(x), np.floor(x), np.ceil(x), np.trunc(x), *np.modf(x)), np.stack([x, -x]))
+
+
 def test_small_whole_powers_are_exact(device):
     for dtype in ("f4", "f8"):
         check(_applied, np.power, np.arange(-9, 10, dtype=dtype)[:, None], np.arange(8, dtype=dtype))

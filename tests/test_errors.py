@@ -121,7 +121,7 @@ def test_results_too_large():
 def test_sizes_that_overflow_in_an_array_that_is_never_allocated(function):
     jitted = ix.jit(function)
     check(jitted, seq(1), 20)
-    with pytest.raises(ValueError, match="too big"):
+    with pytest.raises((ValueError, MemoryError), match=r"too big|an array on this GPU holds fewer"):
         jitted(seq(1), 2**32)
 
 

@@ -44,3 +44,8 @@ def test_putting_no_values_checks_no_index(threshold):
 
     for index in ([0, 3, 3], [99]):
         check(program, seq(2, 2), np.array(index))
+
+
+@pytest.mark.parametrize("value", [np.ones((1, 1), "u2"), np.zeros(1), np.ones(2), [0, 0], []])
+def test_one_bool_of_a_flat_iterator_takes_the_truth_of_its_value(value):
+    check(lambda x: x.flat.__setitem__(1, value), seq(2, 2) > 2)

@@ -87,7 +87,9 @@ TEMPLATES = {
         "maximum": "select({1}, {0}, isnan_f64({0}) | less_f64({1}, {0}))",
         "absolute": "absolute_f64({0})",
         "rint": "rint_f64({0})",
-        **{op: f"with_sign_f64(exact_f64({op}(real({{0}}))), {{0}})" for op in ("floor", "ceil", "trunc")},
+        **{op: f"with_sign_f64(exact_f64({op}(real({{0}}))), {{0}})" for op in ("floor", "ceil")},
+        # Without AVX-512, lavapipe's own `trunc` keeps the fraction of a number above 2**24.
+        "trunc": "with_sign_f64(exact_f64(floor(real(absolute_f64({0})))), {0})",
     },
 }
 

@@ -49,7 +49,7 @@ def _write(array: TracedArray, key: Any, value: Any) -> None:
     length = multiply_all(values.sizes)
     selection = _selection(array, key, checked_if=length)
     if selection.is_element:
-        if values.ndim:
+        if values.ndim and array.dtype != bool:  # a bool takes the truth of anything
             raise ValueError("Error setting single item of array.")
         array[tuple(map(number, build.unravel(selection.access.coords[0], array.sizes)))] = value
         return

@@ -30,7 +30,8 @@ REFERENCE = {
 
 def subject_source(source):
     source = re.sub(r"\bwrap\(\w+\)", "'wrap'", source)
-    return re.sub(r"\bfirst\((\w+)\)", r"\1", re.sub(r"\bspread\(([\w.()]+), .*\)\)$", r"\1)", source, flags=re.M))
+    source = re.sub(r"\bfirst\((\w+)\)", r"\1", source)
+    return re.sub(r"\bspread\(([\w.()]+), .*\)\)(?=;|$)", r"\1)", source, flags=re.M)
 
 
 class Program:
@@ -221,6 +222,7 @@ class Program:
         value = f"first({b})" if b in self.values else b
         method = r.choice(["add", "add", "subtract" if target.kind != "b" else "add", "multiply", "maximum", "minimum"])
         update = b if b in self.values else f"np.{target.name}(2)"
+        unsigned_zeros = f"; {a} += 0" * (method in ("maximum", "minimum") and target.kind == "f")
         return r.choice(
             [
                 *[f"{a}[{key}] = {value}"] * 3,
@@ -231,7 +233,7 @@ class Program:
                 f"{a}.flat[+{self._array('iu')}] = ({b} + 0)",
                 f"np.put({a}, {self._array('i')}.clip(-99, 99), ({b} + 0), mode='{r.choice(['wrap', 'clip'])}')",
                 f"np.add({a}, {b}, out={a}, where=first({self._array('b')}))",
-                *[f"np.{method}.at({a}, np.s_[{key}], spread({update}, {a}, np.s_[{key}]))"] * 2,
+                *[f"np.{method}.at({a}, np.s_[{key}], spread({update}, {a}, np.s_[{key}])){unsigned_zeros}"] * 2,
             ]
         )
 

@@ -204,3 +204,5 @@ def test_tables_of_bytes():
     for size in (1, 100, 128, 255, 256, 300):
         for places in (image, image % min(size, 255), image.astype("u2")):
             check(jitted, (np.arange(size) * 3).astype("i1"), places)
+    tables = np.random.default_rng(0).integers(256, size=(2, 256), dtype="u1")
+    check(lambda tables, x: np.where(x > 9, tables[1][tables[0][x]], 7), tables, image.reshape(8, -1)[:, 3:])

@@ -55,7 +55,7 @@ class Host:
         self.kernels: dict[Launch, tuple[Nest, str]] = {}
         self._calls = count()
         self._names: dict[Launch, str] = {}
-        self._values = Values(self.function, frame, partial(reductions.reduce, {}))
+        self._values = Values(self.function, frame, target, partial(reductions.reduce, {}))
         self._frame, self._target = frame, target
         self._lower = build.rewriter(lambda expr: lower_operation(expr, target.has_float16))
 

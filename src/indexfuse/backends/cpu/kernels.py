@@ -32,10 +32,9 @@ def emit_kernel(module: Module, name: str, nest: Nest, frame: Frame, target: Tar
 class _Emitter:
     def __init__(self, function: Function, nest: Nest, frame: Frame, target: Target) -> None:
         self._function, self._nest, self._kernel, self._target = function, nest, nest.kernel, target
-        self._values = Values(function, frame, partial(reductions.reduce, dict(nest.reduction_widths)))
+        self._values = Values(function, frame, target, partial(reductions.reduce, dict(nest.reduction_widths)))
         kernel = nest.kernel
         self._values.written = kernel.target.value if kernel.target else None
-        self._values.has_wide_permutes = target.has_compress
         self._values.lookahead = nest.lookahead
         self._loops = tuple(loop for loop in kernel.loops if loop is not nest.column)
         deciding = kernel.where.variables | {kernel.counter and kernel.counter.loop}

@@ -78,28 +78,6 @@ def load(function: Function, place: Place, *, hoist: bool = True, has_gather: bo
     return _swap_bytes(function, value, place.buffer)
 
 
-def look_up_bytes(function: Function, table: Value, size: Value, places: Value) -> Value:
-    """The table is held in four registers, and loaded no further than its size."""
-    quarters = []
-    for first in range(0, 256, 64):
-        inside = function.binary("icmp slt", constants(range(first, first + 64)), function.shuffle(size, [0] * 64))
-        args = (function.address(table, constant(first)), constant(1, "i32"), inside, constant(0, "i8", 64))
-        quarters.append(
-            function.pure(
-                function.declare("llvm.masked.load.v64i8.p0", "<64 x i8>", *args),
-                "i8",
-                64,
-                *args,
-                level=function.guard_level,
-            )
-        )
-    low, high = (
-        function.pure(function.declare("llvm.x86.avx512.vpermi2var.qi.512", places.type, *args), "i8", 64, *args)
-        for args in ((quarters[0], places, quarters[1]), (quarters[2], places, quarters[3]))
-    )
-    return function.select(function.binary("icmp slt", places, constant(0, "i8", 64)), high, low)
-
-
 def _as_stored(function: Function, value: Value, buffer: Buffer) -> Value:
     return function.convert("zext", value, "i8") if buffer.dtype is BOOL else _swap_bytes(function, value, buffer)
 

@@ -205,7 +205,7 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         if row and regular and fits and not kernel.counter and not reductions and row not in kernel.ordered:
             return replace(nest, row=row, widths=(min(rows, 16), 1), column=last, overlaps=_is_idempotent(kernel))
         return replace(nest, column=last)
-    if target.has_compress and any(map(byte_lookup, kernel.loads())) and not (kernel.counter or across):
+    if target.has_avx2 and any(map(byte_lookup, kernel.loads())) and not (kernel.counter or across):
         return replace(nest, row=last, widths=(64, 1), overlaps=_is_idempotent(kernel))
     if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
         return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work

@@ -8,13 +8,14 @@ from functools import reduce
 
 import numpy as np
 
-from indexfuse.backends.cpu import memory
+from indexfuse.backends.cpu import byte_tables, memory
 from indexfuse.backends.cpu.arithmetic import cast, element_type, operate
 from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant, constants
 from indexfuse.backends.cpu.frame import Frame
 from indexfuse.backends.cpu.loops import byte_lookup
 from indexfuse.backends.cpu.memory import Place
 from indexfuse.backends.cpu.nest import Lookahead
+from indexfuse.backends.cpu.target import Target
 from indexfuse.ir import build
 from indexfuse.ir.dtypes import BOOL
 from indexfuse.ir.expr import Expr, Exprs, extent, intern, needs_valid_position, operations_in
@@ -68,10 +69,11 @@ class _Offset:
 
 
 class Values:
-    def __init__(self, function: Function, frame: Frame, reduce: "Callable[[Values, Expr], Value]") -> None:
-        self.function, self._frame, self._reduce = function, frame, reduce
+    def __init__(
+        self, function: Function, frame: Frame, target: Target, reduce: "Callable[[Values, Expr], Value]"
+    ) -> None:
+        self.function, self._frame, self._target, self._reduce = function, frame, target, reduce
         self.written: Buffer | None = None  # loads of it stay where they are
-        self.has_wide_permutes = False  # of bytes; such a CPU also gathers quickly
         self.lookahead: Lookahead | None = None
         self.bind(Tile, Tile())
 
@@ -157,11 +159,11 @@ class Values:
             word = self.word(expr, "i8" if expr.dtype is BOOL else element_type(expr.dtype))
             return function.binary("icmp ne", word, constant(0, "i8")) if expr.dtype is BOOL else word
         if op == "load":
-            if self.has_wide_permutes and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
+            if self._target.has_avx2 and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
                 return self._look_up_bytes(expr, *lookup)
             self.prefetch(expr)
             hoist = expr.value is not self.written
-            return memory.load(function, self.place(expr), hoist=hoist, has_gather=self.has_wide_permutes)
+            return memory.load(function, self.place(expr), hoist=hoist, has_gather=self._target.has_compress)
         if op in ("reduce", "fold", "index", "clamp", "require"):
             operands = [self.of(operand).level for operand in self._operands(expr)]
             with function.at(max(function.guard_level, self._level(expr), *operands)):
@@ -188,7 +190,7 @@ class Values:
     def _look_up_bytes(self, load: Expr, start: Expr, place: Expr) -> Value:
         table = self.function.address(self.word(load.value, "ptr"), self.of(start))
         places = self.function.convert("trunc", self.of(place), "i8")
-        return memory.look_up_bytes(self.function, table, self.of(place.args[1]), places)
+        return byte_tables.look_up(self.function, table, self.of(place.args[1]), places, self._target)
 
     def _fallback(self, expr: Expr) -> Value:
         function, span = self.function, self.tile.span(expr)

@@ -105,7 +105,8 @@ def _streaming_store(function: Function, value: Value, pointer: Value, streams: 
     """Whole lines go past the cache, which saves reading them first."""
     tested = function.select(streams, constant(CACHE_LINE - 1), constant(-1))
     misplaced = function.binary("and", function.convert("ptrtoint", pointer, "i64"), tested)
-    with function.when(function.binary("icmp eq", misplaced, constant(0))):
+    # Out of line, since a loop that streams waits for memory anyway.
+    with function.when(function.binary("icmp eq", misplaced, constant(0)), rare=True):
         function.line(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !1")
     with function.when(function.binary("icmp ne", misplaced, constant(0))):
         function.line(f"store {value}, {pointer}, align 1")

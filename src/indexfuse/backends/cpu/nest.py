@@ -219,7 +219,8 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         gathers = target.has_compress and any(step_along(load, last) is None for load in kernel.loads())
         is_double = (nest.lookahead or gathers or find(exprs, "multiply_add")) and not kernel.counter
         is_picked_row = is_small and nest.lookahead and nest.lookahead.of_rows
-        widths = [_width(exprs, last, target, 4 if is_picked_row else 2 if is_double else 1)]
+        fills_a_line = is_small and target.vector_bytes == 32  # only whole cache lines can be streamed
+        widths = [_width(exprs, last, target, 4 if is_picked_row else 2 if is_double or fills_a_line else 1)]
     if is_small and len(kernel.loops) > 1:  # each row has a tail
         widths += [narrower for narrower in (16, 4) if narrower < widths[-1]]
     return replace(nest, row=last, widths=(*widths, 1), overlaps=_is_idempotent(kernel))

@@ -72,6 +72,13 @@ def test_rounding_at_every_magnitude(device, dtype):
     check(lambda x: (np.rint(x), np.floor(x), np.ceil(x), np.trunc(x), *np.modf(x)), np.stack([x, -x]))
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "i8", "u8"])
+def test_integer_powers_with_small_and_huge_exponents(device, dtype):
+    exponents = np.array([*range(70), 127, np.iinfo(dtype).max], dtype)
+    check(_applied, np.power, np.arange(-5, 40).astype(dtype)[:, None], exponents)
+    check(lambda x, n: x[:, None] ** n[:0].sum(dtype=dtype) + x**n, exponents, exponents[::-1])
+
+
 def test_small_whole_powers_are_exact(device):
     for dtype in ("f4", "f8"):
         check(_applied, np.power, np.arange(-9, 10, dtype=dtype)[:, None], np.arange(8, dtype=dtype))

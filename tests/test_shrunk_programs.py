@@ -49,3 +49,8 @@ def test_putting_no_values_checks_no_index(threshold):
 @pytest.mark.parametrize("value", [np.ones((1, 1), "u2"), np.zeros(1), np.ones(2), [0, 0], []])
 def test_one_bool_of_a_flat_iterator_takes_the_truth_of_its_value(value):
     check(lambda x: x.flat.__setitem__(1, value), seq(2, 2) > 2)
+
+
+def test_scalars_have_no_matrix_product():
+    for product in (lambda x: x[0] @ x[1], lambda x: 2 @ x[0], lambda x: x[0] @ x, lambda x: x @ x[0]):
+        assert check(product, seq(3)).error

@@ -25,6 +25,7 @@ from indexfuse.backends.formulas import (
     series,
     with_sign,
 )
+from indexfuse.ir.build import less, power_by_squaring
 from indexfuse.ir.expr import Expr
 from indexfuse.ir.real import Real
 
@@ -339,6 +340,19 @@ _BRANCHING: dict[str, Callable[..., Any]] = {
     "power": lambda branches, x, y: _usual_power(x, y) if branches else _power(x, y),
     **{op: partial(_periodic, op) for op in ("sin", "cos", "tan")},
 }
+
+
+def lower_whole_power(expr: Expr, has_fallback: bool) -> Expr:
+    """An exponent above 63 overflows for nearly every base, so it is rare."""
+    if expr.op != "whole_power":
+        return expr
+
+    def up_to(highest: int, a: Real, b: Real) -> Real:
+        return Real(power_by_squaring(a.expr, b.expr, highest))
+
+    (a, b), general, is_rare = map(Real, expr.args), partial(up_to, expr.dtype.high), Real(less(63, expr.args[1]))
+    lowered: Expr = (fallback(is_rare, up_to(63, a, b), general, a, b) if has_fallback else general(a, b)).expr
+    return lowered
 
 
 def lower_elementary(expr: Expr, has_fallback: bool) -> Expr:

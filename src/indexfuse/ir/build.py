@@ -84,6 +84,15 @@ def ceil_quot(a: Operand, b: Operand) -> Expr:
     return quot(add(a, subtract(b, 1)), b)
 
 
+def power_by_squaring(a: Expr, b: Expr, highest: int) -> Expr:
+    """Of integers, for an exponent of at most `highest`."""
+    result = const(1, a.dtype)
+    for bit in range(highest.bit_length()):
+        result = select(equal(apply("bitwise_and", b, 1 << bit), 0), result, multiply(result, a))
+        a = multiply(a, a)
+    return result
+
+
 def _at_most(a: Expr, b: Expr, margin: int = 0) -> bool:
     return provably_nonnegative(from_terms(plus(plus(terms(b), terms(a), -1), {(): -margin})))
 

@@ -59,6 +59,7 @@ OPERATIONS = {
     # An integer divisor is neither 0 nor -1.
     "truncated_divide": Operation(_truncated_divide, cost=8),
     "fmod": Operation(np.fmod, cost=16),
+    "whole_power": Operation(lambda a, b: np.power(a, b & np.iinfo(b.dtype).max), cost=16),
     "gcd": Operation(np.gcd, cost=32),  # of unsigned integers
     # For coordinates: neither operand is negative, and dividing by 0 gives any value.
     "quot": Operation(lambda a, b: a // np.maximum(b, 1), "//", cost=4),

@@ -250,6 +250,8 @@ def _operator(ufunc: np.ufunc, form: str) -> Callable[..., Any]:
             return NotImplemented  # so that Python repeats the sequence
         if self.is_scalar and others and contents_of(others[0]) is not others[0]:
             return NotImplemented  # it is a number to a tensor
+        if ufunc is np.matmul and self.is_scalar and getattr(others[0], "is_scalar", True):
+            return NotImplemented  # only an array has `@`
         if form == "r":
             return call(ufunc, *others, self)
         function = ufunc

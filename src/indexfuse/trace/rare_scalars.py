@@ -31,12 +31,12 @@ def _signbit(a: Expr) -> Expr:
 
 
 def _reciprocal(a: Expr) -> Expr:
-    # NumPy divides an integer as a float, and casts the result back.
-    return apply("divide", 1, a) if a.dtype.kind == "f" else truncated_divide(const(1, a.dtype), a)
+    return apply("divide", 1, a) if a.dtype.kind == "f" else select(equal(UFUNCS[np.absolute](a), 1), a, 0)
 
 
 def _ignoring_nan(ufunc: np.ufunc, a: Expr, b: Expr) -> Expr:
-    return select(_is_nan(a), b, select(_is_nan(b), a, UFUNCS[ufunc](a, b)))
+    wins = less(b, a) if ufunc is np.maximum else less(a, b)
+    return select(_is_nan(b), a, select(wins, a, b))
 
 
 def _heaviside(a: Expr, at_zero: Expr) -> Expr:

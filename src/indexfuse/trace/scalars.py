@@ -82,12 +82,9 @@ def _power(a: Expr, b: Expr) -> Expr:
         general = apply("power", a, b)
         # NumPy takes the root for a scalar exponent of 0.5, which differs from pow at -0.0 and -inf.
         return general if b.variables else select(equal(b, 0.5), apply("sqrt", a), general)
-    result = const(1, a.dtype)
-    is_small = current().assume(build.between(b, 0, 15))  # most are, and need far fewer steps
-    for bit in range((max(b.value, 0) if b.op == "const" else 15 if is_small else a.dtype.high).bit_length()):
-        result = select(equal(apply("bitwise_and", b, 1 << bit), 0), result, multiply(result, a))
-        a = multiply(a, a)
-    return result
+    if current().assume(build.between(b, 0, 15)) or b.op == "const":
+        return build.power_by_squaring(a, b, max(b.value, 0) if b.op == "const" else 15)
+    return apply("whole_power", a, b) if b.variables else build.power_by_squaring(a, b, a.dtype.high)
 
 
 def _shift(op: str, a: Expr, count: Expr) -> Expr:

@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import product
 
 from indexfuse.backends.cpu.division import lower_division
-from indexfuse.backends.elementary import lower_elementary
+from indexfuse.backends.elementary import lower_elementary, lower_whole_power
 from indexfuse.backends.halves import lower_half_cast
 from indexfuse.backends.merging import merged
 from indexfuse.ir import build
@@ -18,7 +18,8 @@ _MAX_UNROLLED = 7  # below 8 elements NumPy's sum is sequential too
 
 
 def lower_operation(expr: Expr, has_float16: bool) -> Expr:
-    return lower_division(lower_elementary(lower_half_cast(expr, has_float16), has_fallback=True))
+    expr = lower_whole_power(lower_half_cast(expr, has_float16), has_fallback=True)
+    return lower_division(lower_elementary(expr, has_fallback=True))
 
 
 def flatten(kernel: Kernel, has_float16: bool) -> Kernel:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from indexfuse.backends.elementary import lower_elementary
+from indexfuse.backends.elementary import lower_elementary, lower_whole_power
 from indexfuse.backends.gpu import textures
 from indexfuse.backends.gpu.device import Limits
 from indexfuse.backends.gpu.narrowing import is_uniform
@@ -78,7 +78,7 @@ def _with_offsets(shader: Shader, layouts: dict[Buffer, str], limits: Limits, em
         if expr.op != "load":
             if is_uniform(expr):
                 return expr
-            expr = lower_half_cast(expr, has_float16=limits.math_library)
+            expr = lower_whole_power(lower_half_cast(expr, has_float16=limits.math_library), has_fallback=False)
             return expr if limits.math_library else lower_elementary(expr, has_fallback=False)
         buffer = expr.value
         if buffer in layouts:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peers import PEERS
-from timing import machine, result_of, seconds_per_call, show_time, use_an_empty_cache
+from peers import EXECUTORCH, PEERS
+from timing import assert_agree, machine, result_of, seconds_per_call, show_time, use_an_empty_cache
 from workloads import WORKLOADS
 
 import indexfuse as ix
@@ -54,7 +54,7 @@ def measure(name):
     start = time.perf_counter()
     actual = result_of(jitted, args)
     first_call = time.perf_counter() - start
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4, strict=True)
+    assert_agree(actual, expected)
     contenders = [("indexfuse", jitted, args)]
     for peer, make in PEERS.items():
         for theirs, given in make(name):
@@ -62,7 +62,7 @@ def measure(name):
                 np.asarray(result_of(theirs, given)), expected, rtol=1e-3, atol=2e-3, err_msg=peer
             )
             contenders.append((peer, theirs, given))
-    if contenders[-1][0] == "ExecuTorch":
+    if name in EXECUTORCH:
         contenders.append(("one thread", _on_one_thread, (jitted, *args)))
     if name.startswith(STREAMING) and name != "embedding_bag":
         contenders += _copies_of_the_same_bytes(name, args, expected)
@@ -75,10 +75,11 @@ def measure(name):
 
 def _row(name, times, others):
     ours, best = times["indexfuse"], min(times.get(peer, math.inf) for peer in RIVALS)
-    ratios = [f"{times[peer] / ours:.1f}" if peer in times else "" for peer in PEERS]
-    ratios[-1] += f" ({times['ExecuTorch'] / times['one thread']:.1f})" if ratios[-1] else ""
+    ratios = {peer: f"{times[peer] / ours:.1f}" if peer in times else "" for peer in PEERS}
+    if name in EXECUTORCH:
+        ratios["ExecuTorch"] += f" ({times['ExecuTorch'] / times['one thread']:.1f})"
     share = f"{times['copy'] / ours:.0%}" if "copy" in times else ""
-    return best / ours, [name, show_time(ours), f"**{best / ours:.2f}**", *ratios, share, *others]
+    return best / ours, [name, show_time(ours), f"**{best / ours:.2f}**", *ratios.values(), share, *others]
 
 
 def chart(leads):

@@ -30,6 +30,7 @@ NUMPY = {
     "select_last": lambda x, i: x.take(i, -1),
     "embedding_bag": lambda table, ids, w: np.einsum("bk,bkd->bd", w, table.take(ids, 0)),
     "edge_scores": lambda x, src, dst: np.einsum("ed,ed->e", x.take(src, 0), x.take(dst, 0)),
+    "histogram": lambda counts, bins, w: np.add(counts, np.bincount(bins, w, len(counts)), out=counts),
     "mask_select": lambda x: x.compress(x > 0),
     "mask_assign": lambda x, mask: np.putmask(x, mask, 0),
     "tiny_fused": lambda x, i, w, b: x.take(i, 0) * w + b,
@@ -40,11 +41,18 @@ TORCH = {  # None stands for the workload's own function
     "select_channels": [None, lambda x, i: x.index_select(1, i)],
     "select_last": [None, lambda x, i: x.gather(-1, i.expand(*x.shape[:-1], -1))],
     "token_embedding": [lambda tokens, positions, ids: embedding(ids, tokens).add_(positions[: ids.shape[1]])],
-    "embedding_bag": [lambda table, ids, w: embedding_bag(ids, table, per_sample_weights=w, mode="sum")],
-    "edge_scores": [lambda x, src, dst: (x.index_select(0, src) * x.index_select(0, dst)).sum(-1)],
+    "embedding_bag": [None, lambda table, ids, w: embedding_bag(ids, table, per_sample_weights=w, mode="sum")],
+    "edge_scores": [None, lambda x, src, dst: (x.index_select(0, src) * x.index_select(0, dst)).sum(-1)],
     "message_passing": [lambda out, x, src, dst, w: out.index_add_(0, dst, x.index_select(0, src) * w[:, None])],
-    "histogram": [lambda c, bins, w: c.index_add_(0, bins, w), lambda c, bins, w: c.scatter_add_(0, bins, w)],
-    "lookup_table": [lambda lut, image: lut[image.int()]],
+    "histogram": [
+        lambda c, bins, w: c.index_add_(0, bins, w),
+        lambda c, bins, w: c.scatter_add_(0, bins, w),
+        lambda c, bins, w: c.add_(bins.bincount(w, len(c))),
+    ],
+    "lookup_table": [
+        lambda lut, image: lut[image.int()],
+        lambda lut, image: lut.index_select(0, image.int().view(-1)).view_as(image),
+    ],
     "bilinear_sample": [lambda *args: _sample(*args, torch.Tensor.int), _grid_sample],
     "mask_assign": [lambda x, mask: x.masked_fill_(mask, 0)],
     "channel_affine": [None, lambda x, scale, shift: torch.addcmul(shift[:, None, None], x, scale[:, None, None])],
@@ -78,7 +86,7 @@ def torch_contenders(name):
 
 def inductor_contenders(name):
     torch._dynamo.reset()
-    return [(torch.compile(function, dynamic=False), args) for function, args in torch_contenders(name)[:1]]
+    return [(torch.compile(function, dynamic=False), args) for function, args in torch_contenders(name)]
 
 
 def jax_contenders(name):
@@ -111,7 +119,8 @@ def executorch_contenders(name):
     stored = to_edge(torch.export.export(Module(), args)).to_executorch().buffer
     program = Runtime.get().load_program(stored)
     method = program.load_method("forward")
-    return [(lambda *args, kept=(stored, program): method.execute(args)[0], args)]
+    # The public `execute` would copy each result.
+    return [(lambda *args, kept=(stored, program): method._method(args, clone_outputs=False)[0], args)]
 
 
 PEERS = {

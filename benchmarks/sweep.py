@@ -2,7 +2,8 @@
 
 python benchmarks/sweep.py [--avx2] [--all] [TEXT]
 
-It prints the cases that we lose, or with --all every one. TEXT picks the cases whose name holds it.
+It prints the cases that we lose, or with --all every one. TEXT picks the cases whose name holds it; "busy" picks the
+shared core.
 """
 
 import argparse
@@ -33,19 +34,19 @@ def add_rows(out, index, rows):
 GATHER = (workloads.select_rows, lambda x, i: x.take(i, 0), lambda x, i: x.index_select(0, i))
 SCATTER = (add_rows, None, lambda out, i, rows: out.index_add_(0, i, rows))
 MULTIPLY = (workloads.multiply, None, torch.mul)
-MASK = (workloads.mask_select, lambda x: x[x > 0], workloads.mask_select)
+MASK = (workloads.mask_select, lambda x: x.compress(x > 0), workloads.mask_select)
 
 
 def _data(shape, dtype="f4", order="C"):
     return np.asarray(RNG.random(shape, np.float32) * 4 - 2, dtype, order)
 
 
-def _indices(size, count, dtype="i8", skewed=False):
-    return (RNG.zipf(1.5, count) % size if skewed else RNG.integers(size, size=count)).astype(dtype)
+def _indices(size, count, index_dtype="i8", skewed=False):
+    return (RNG.zipf(1.5, count) % size if skewed else RNG.integers(size, size=count)).astype(index_dtype)
 
 
-def _indexed(name, row, dtype="f4", order="C", size=9973, elements=1_000_003, **options):
-    count = max(elements // row, 1)
+def _indexed(name, row, dtype="f4", order="C", size=9973, **options):
+    count = 1_000_003 // row
     yield f"gather {name}", GATHER, lambda: (_data((size, row), dtype, order), _indices(size, count, **options))
     yield (
         f"scatter {name}",
@@ -67,7 +68,7 @@ def cases():
         yield from _indexed(f"rows of {row}, {np.dtype(dtype)}", row, dtype)
     for row in (1, 33):
         for dtype in ("i4", "u1"):
-            yield from _with_index_type(row, dtype)
+            yield from _indexed(f"rows of {row}, {np.dtype(dtype)} indices", row, size=251, index_dtype=dtype)
         yield from _indexed(f"rows of {row}, skewed", row, skewed=True)
     yield from _indexed("rows of 33, Fortran order", 33, order="F")
     for dtype in ("f8", "f2"):
@@ -80,11 +81,6 @@ def cases():
         yield f"scatter {n} elements", SCATTER, lambda n=n: (_data(min(n, 10**5)), _indices(min(n, 10**5), n), _data(n))
         yield f"multiply {n} elements", MULTIPLY, lambda n=n: (_data(n), _data(n))
         yield f"mask {n} elements", MASK, lambda n=n: (_data(n),)
-
-
-def _with_index_type(row, dtype):
-    for name, functions, make in _indexed(f"rows of {row}, {np.dtype(dtype)} indices", row, size=251):
-        yield name, functions, lambda make=make: [a.astype(dtype) if a.dtype.kind == "i" else a for a in make()]
 
 
 def _fastest(call):
@@ -138,7 +134,7 @@ def main():
                 print(f"{name}: {leads[-1]:.2f}", flush=True)
     if leads:
         print(f"{len(leads)} cases: geometric mean {np.exp(np.log(leads).mean()):.2f}, lowest {min(leads):.2f}")
-    if options.text in "busy":
+    if options.text in ("", "busy"):
         print(
             "Beside a busy core, the worst is {:.2f} times one thread's time, for {}".format(
                 *slowdown_beside_a_busy_core()

@@ -28,7 +28,7 @@ NATIVE = Path(__file__).parent.parent / "src/indexfuse/backends/cpu/native"
 def _with_wide_vectors():
     """AVX-512's decisions, which LLVM then carries out with the vectors that this CPU has."""
     wide = target.Target(target.host().triple, target.host().cpu, target.host().features)
-    vars(wide).update(vector_bytes=64, has_compress=True)
+    vars(wide).update(vector_bytes=64, has_compress=True, has_fast_gather=True)
     return wide
 
 

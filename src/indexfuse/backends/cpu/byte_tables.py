@@ -5,9 +5,11 @@ from functools import partial, reduce
 from indexfuse.backends.cpu.assembler import Function, Value, constant, constants
 from indexfuse.backends.cpu.target import Target
 
+LANES = 64
+
 
 def look_up(function: Function, table: Value, size: Value, places: Value, target: Target) -> Value:
-    if target.has_compress:
+    if target.has_byte_permutes:
         return _by_wide_permutes(function, table, size, places)
     parts = _differences(function, table, size)
     low, high = (_by_shuffles(function, parts, function.shuffle(places, [*range(k, k + 32)])) for k in (0, 32))

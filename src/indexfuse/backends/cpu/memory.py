@@ -102,8 +102,8 @@ def store(function: Function, place: Place, value: Value, mask: Value | None, st
 
 
 def _streaming_store(function: Function, value: Value, pointer: Value, streams: Value) -> None:
-    """Whole lines go past the cache, which saves reading them first."""
-    tested = function.select(streams, constant(CACHE_LINE - 1), constant(-1))
+    """Whole lines go past the cache, which saves reading them first. The atomic that ends a task fences them."""
+    tested = function.select(streams, constant(CACHE_LINE - 1), constant(-1))  # no pointer is all zeros
     misplaced = function.binary("and", function.convert("ptrtoint", pointer, "i64"), tested)
     # Out of line, since a loop that streams waits for memory anyway.
     with function.when(function.binary("icmp eq", misplaced, constant(0)), rare=True):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from indexfuse.backends.cpu import byte_tables
 from indexfuse.backends.cpu.loops import accesses, byte_lookup, fitness, flatten, step_along
 from indexfuse.backends.cpu.target import Target
 from indexfuse.ir import build
@@ -15,11 +16,11 @@ from indexfuse.ir.operations import OPERATIONS
 from indexfuse.ir.polynomial import add_all, multiply_all, split_by, terms
 
 _SHORT_AXIS = 16
-STREAMING_BYTES = 8 << 20
-_HEAVY_POINT = 128
-_MANY_LOADS = 8
+_STREAMING_BYTES = 8 << 20  # a larger result would not stay in the cache
+_HEAVY_POINT = 128  # work that outweighs sifting a point
+_MANY_LOADS = 8  # in one point of a scatter
 _SMALL_BODY = 16  # operations
-_SUM_BYTES = 256
+_SUM_BYTES = 256  # of running sums: half of AVX2's registers
 _PREFETCH_BYTES = 4096
 _MAX_PREFETCH_STEPS = 16
 
@@ -64,14 +65,15 @@ def arrange(logical: Kernel, target: Target, *, rarely_run: bool = False) -> Nes
     nest = Nest(kernel, shared, _work(kernel))
     if rarely_run:
         return nest
-    if len(kernel.loops) > 1 and kernel.ordered == {kernel.loops[0]} >= kernel.where.variables and not kernel.counter:
+    scatters_rows = len(kernel.loops) > 1 and kernel.ordered == {kernel.loops[0]} and not kernel.counter
+    if scatters_rows and kernel.where.variables <= kernel.ordered:
         owned = _owned(kernel)
         if owned or kernel.where is not TRUE:
             sieve, kernel = kernel.where, replace(kernel, where=TRUE)
             nest = replace(nest, kernel=kernel, owned=owned, sieve=sieve)
     if target.has_avx2 and kernel.target and not kernel.ordered and _is_idempotent(kernel):
         written = multiply_all((*map(_largest, kernel.loops), build.const(kernel.target.dtype.itemsize)))
-        nest = replace(nest, streams=build.less(STREAMING_BYTES, written))
+        nest = replace(nest, streams=build.less(_STREAMING_BYTES, written))
     nest = _vectorised(replace(nest, lookahead=_lookahead(kernel)), target)
     return replace(nest, read_ahead=_read_ahead(nest))
 
@@ -206,24 +208,33 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
             return replace(nest, row=row, widths=(min(rows, 16), 1), column=last, overlaps=_is_idempotent(kernel))
         return replace(nest, column=last)
     if target.has_avx2 and any(map(byte_lookup, kernel.loads())) and not (kernel.counter or across):
-        return replace(nest, row=last, widths=(64, 1), overlaps=_is_idempotent(kernel))
+        return replace(nest, row=last, widths=(byte_tables.LANES, 1), overlaps=_is_idempotent(kernel))
     if kernel.target and kernel.value.op == "load" and step_along(kernel.value, last) is None and not kernel.counter:
         return _unrolled(nest)  # it only gathers, and packing lanes just to store them would add work
-    width = _width(exprs, last, target)
-    is_small = not kernel.counter and _is_small(across or exprs, last)
+    return replace(nest, row=last, widths=_row_widths(nest, exprs, across, target), overlaps=_is_idempotent(kernel))
+
+
+def _row_widths(nest: Nest, exprs: Exprs, across: list[Expr], target: Target) -> tuple[int, ...]:
+    """`across` are the reductions that have a sum in each lane."""
+    kernel, row = nest.kernel, nest.kernel.loops[-1]
+    width = _width(exprs, row, target)
+    if kernel.counter:
+        return width, 1
+    is_small = _is_small(across or exprs, row)
     if across:
         # The sums stay in registers, so a wide vector spreads the cost of each index over more of them.
         widths = [width * _SUM_BYTES // target.vector_bytes, width] if is_small else [width]
+    elif is_small and nest.lookahead and nest.lookahead.of_rows:
+        widths = [_width(exprs, row, target, 4)]
     else:
         # Two vectors take one prefetch between them, or overlap their misses or their long chains of arithmetic.
-        gathers = target.has_compress and any(step_along(load, last) is None for load in kernel.loads())
-        is_double = (nest.lookahead or gathers or find(exprs, "multiply_add")) and not kernel.counter
-        is_picked_row = is_small and nest.lookahead and nest.lookahead.of_rows
+        gathers = target.has_fast_gather and any(step_along(load, row) is None for load in kernel.loads())
         fills_a_line = is_small and target.vector_bytes == 32  # only whole cache lines can be streamed
-        widths = [_width(exprs, last, target, 4 if is_picked_row else 2 if is_double or fills_a_line else 1)]
+        is_double = nest.lookahead or gathers or fills_a_line or find(exprs, "multiply_add")
+        widths = [_width(exprs, row, target, 2) if is_double else width]
     if is_small and len(kernel.loops) > 1:  # each row has a tail
         widths += [narrower for narrower in (16, 4) if narrower < widths[-1]]
-    return replace(nest, row=last, widths=(*widths, 1), overlaps=_is_idempotent(kernel))
+    return (*widths, 1)
 
 
 def _unrolled(nest: Nest) -> Nest:

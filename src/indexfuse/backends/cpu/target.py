@@ -41,6 +41,16 @@ class Target:
         return self._has("avx512vbmi2")
 
     @cached_property
+    def has_byte_permutes(self) -> bool:
+        """Across a whole 64-byte register."""
+        return self._has("avx512vbmi2")
+
+    @cached_property
+    def has_fast_gather(self) -> bool:
+        """On older processors, scalar loads are as quick."""
+        return self._has("avx512vbmi2")
+
+    @cached_property
     def machine(self) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

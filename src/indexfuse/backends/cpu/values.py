@@ -159,11 +159,15 @@ class Values:
             word = self.word(expr, "i8" if expr.dtype is BOOL else element_type(expr.dtype))
             return function.binary("icmp ne", word, constant(0, "i8")) if expr.dtype is BOOL else word
         if op == "load":
-            if self._target.has_avx2 and self.tile.span(expr) == (64, 1) and (lookup := byte_lookup(expr)):
+            if (
+                self._target.has_avx2
+                and self.tile.span(expr) == (byte_tables.LANES, 1)
+                and (lookup := byte_lookup(expr))
+            ):
                 return self._look_up_bytes(expr, *lookup)
             self.prefetch(expr)
             hoist = expr.value is not self.written
-            return memory.load(function, self.place(expr), hoist=hoist, has_gather=self._target.has_compress)
+            return memory.load(function, self.place(expr), hoist=hoist, has_gather=self._target.has_fast_gather)
         if op in ("reduce", "fold", "index", "clamp", "require"):
             operands = [self.of(operand).level for operand in self._operands(expr)]
             with function.at(max(function.guard_level, self._level(expr), *operands)):

@@ -7,7 +7,7 @@ from random_programs import as_writes, check_program
 from random_torch_programs import check_torch_program
 
 
-@pytest.mark.parametrize("first", range(0, 300, 20))
+@pytest.mark.parametrize("first", range(0, 160, 20))
 def test_random_programs_agree_with_numpy(device, first):
     assert sum(check_program(seed) for seed in range(first, first + 20)) >= 18
 

@@ -49,6 +49,24 @@ def test_the_native_module_under_a_sanitizer(tmp_path, sanitizer, calls):
     run_with_module(tmp_path, calls, f"-fsanitize={sanitizer}", LD_PRELOAD=libraries, **options)
 
 
+def test_code_loads_when_the_free_pages_lie_gigabytes_apart():
+    code = """
+import ctypes, mmap, numpy as np, indexfuse as ix
+x, page, libc = np.zeros(99), mmap.PAGESIZE, ctypes.CDLL(None)
+ix.jit(lambda x: x + 1)(x)
+libc.mmap.restype = ctypes.c_long
+def reserve(size):
+    return libc.mmap(None, ctypes.c_long(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+block = reserve(20 << 32)
+while reserve(page) > block:
+    pass
+for hole in range(block + page, block + (20 << 32), 1 << 32):
+    libc.munmap(ctypes.c_long(hole), ctypes.c_long(page))
+print(ix.jit(lambda x: np.exp(x * 3))(x).sum())
+"""
+    assert output_of_python(code) == "99.0\n"
+
+
 def test_input_past_the_limits_is_refused_within_caps_on_memory_and_time():
     code = """
 import resource, numpy as np, indexfuse as ix

@@ -87,7 +87,8 @@ def object_code(source: str, target: Target) -> bytes:
 @lru_cache(1)
 def _linker(generation: int) -> Any:
     """One keeps 9 kB for each library it has ever loaded, and is freed with the last of them. So each loads a few."""
-    return llvm.create_lljit_compiler(host().machine)
+    # JITLink maps a library as one block. The default may put its constants out of its code's reach, and aborts.
+    return llvm.create_lljit_compiler(host().machine, use_jit_link=True)
 
 
 _libraries = count()

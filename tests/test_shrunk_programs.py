@@ -54,3 +54,8 @@ def test_one_bool_of_a_flat_iterator_takes_the_truth_of_its_value(value):
 def test_scalars_have_no_matrix_product():
     for product in (lambda x: x[0] @ x[1], lambda x: 2 @ x[0], lambda x: x[0] @ x, lambda x: x @ x[0]):
         assert check(product, seq(3)).error
+
+
+def test_counting_bins_that_are_proven_to_fit():
+    check(lambda x: np.bincount(np.zeros_like(x).ravel(), None, 1), seq(dtype="i4"))
+    check(lambda x: np.bincount(x > 2, minlength=2), seq(9))

@@ -195,6 +195,8 @@ class Recording:
 
     def check(self, node: Map) -> None:
         """Keeps a node that can fail, whether or not its value is used."""
+        if node.body.op not in ("index", "require"):  # it was proven to hold
+            return
         if node not in self.checks and would_be_caught(node.body.value.error):
             refuse(
                 f"The {node.body.value.error.__name__} that this line may raise depends on array contents, "

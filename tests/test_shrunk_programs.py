@@ -59,3 +59,9 @@ def test_scalars_have_no_matrix_product():
 def test_counting_bins_that_are_proven_to_fit():
     check(lambda x: np.bincount(np.zeros_like(x).ravel(), None, 1), seq(dtype="i4"))
     check(lambda x: np.bincount(x > 2, minlength=2), seq(9))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0), (2, 3)])
+def test_a_matrix_is_assigned_only_through_an_empty_mask_of_another_size(shape):
+    outcome = check(lambda x, mask, value: x.__setitem__(mask, value), seq(2, 3), np.ones(shape, bool), seq(1, 1))
+    assert bool(outcome.error) == (shape == (2, 3))

@@ -32,7 +32,7 @@ class Selection:
     is_fancy: bool  # there are index arrays or masks
     is_copy: bool
     is_element: bool  # an integer for each axis, and nothing else
-    is_whole_mask: bool  # one mask over all axes, and nothing else
+    whole_mask: Exprs | None  # its sizes, if there is one mask over all axes and nothing else
     c_order: bool  # NumPy lays the result out in C order, if the source is
 
     def check(self) -> None:
@@ -249,6 +249,6 @@ def resolve(sizes: Exprs, key: Any, *, wraps: bool = True, checked_if: Expr = ON
         is_fancy=bool(arrays),
         is_copy=bool(arrays) or any(item.is_array for item in integers),
         is_element=len(integers) == len(items),
-        is_whole_mask=len(items) == 1 and isinstance(items[0][0], _Mask),
+        whole_mask=items[0][0].array.sizes if len(items) == 1 and isinstance(items[0][0], _Mask) else None,
         c_order=place == 0 and all(item.array.window.is_c_ordered() for item, _ in arrays),
     )

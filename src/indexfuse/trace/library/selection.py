@@ -58,11 +58,12 @@ def setitem(array: TracedArray, key: Any, value: Any) -> None:
         element = strict_element(source, kind)
     elif isinstance(value, SEQUENCES) and not selection.is_fancy and source.ndim > len(shape):
         raise ValueError(f"setting an array element with a sequence of more than {len(shape)} dimensions")
-    elif source.ndim > 1 and selection.is_whole_mask:
-        raise TypeError(
-            f"NumPy boolean array indexing assignment requires a 0 or 1-dimensional input, not {source.ndim}"
-        )
     else:
+        if source.ndim > 1 and selection.whole_mask is not None:
+            # NumPy takes an empty mask of another size as plain indices.
+            is_other_size = build.not_equal(multiply_all(selection.whole_mask), multiply_all(array.sizes))
+            message = f"NumPy boolean array indexing assignment requires a 0 or 1-dimensional input, not {source.ndim}"
+            current().ensure(is_other_size, TypeError, message)
         element = assigned_element(source, shape, reshapes=selection.is_fancy)
     selection.check()
     array.window.write(selection.access, convert(element, kind))

@@ -118,11 +118,15 @@ def test_results_too_large():
         lambda x, n: np.ones((x[0].astype(int) * n, n)).sum(),
     ],
 )
-def test_sizes_that_overflow_in_an_array_that_is_never_allocated(function):
+def test_sizes_that_overflow_in_an_array_that_is_never_allocated(device, function):
     jitted = ix.jit(function)
     check(jitted, seq(1), 20)
-    with pytest.raises((ValueError, MemoryError), match=r"too big|an array on this GPU holds fewer"):
+    with pytest.raises((ValueError, MemoryError)) as raised:
         jitted(seq(1), 2**32)
+    if device != "cpu" and raised.type is MemoryError:  # a GPU allocates before it checks a size made from data
+        raised.match("an array on this GPU holds fewer")
+    else:
+        assert raised.type is ValueError and raised.match("too big")
 
 
 def _branches(x):

@@ -65,3 +65,11 @@ def test_counting_bins_that_are_proven_to_fit():
 def test_a_matrix_is_assigned_only_through_an_empty_mask_of_another_size(shape):
     outcome = check(lambda x, mask, value: x.__setitem__(mask, value), seq(2, 3), np.ones(shape, bool), seq(1, 1))
     assert bool(outcome.error) == (shape == (2, 3))
+
+
+def test_a_value_that_does_not_fit_is_met_before_a_bad_index():
+    def program(x, i, y):
+        x[i] = y[y > 0]
+
+    assert type(check(program, seq(4), np.array([0, 9]), np.ones(3, "f4")).error) is ValueError
+    assert type(check(program, seq(4), np.array([0, 9]), np.ones(2, "f4")).error) is IndexError

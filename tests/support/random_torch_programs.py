@@ -14,7 +14,7 @@ import indexfuse as ix
 
 DTYPES = ["float32", "float64", "int64", "int32", "uint8", "bool"]
 NAMES = {"torch": torch, "first": lambda value: value.clone() if isinstance(value, torch.Tensor) else value}
-EAGERS_OWN_FAULTS = "modified by an inplace|derivative for .* is not implemented|Index tensor must have"
+EAGERS_OWN_FAULTS = "modified by an inplace|derivative for .* is not implemented|Index tensor must have|INTERNAL ASSERT"
 
 
 def _on_one_thread(function, *args):

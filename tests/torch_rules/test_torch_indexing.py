@@ -120,6 +120,12 @@ def test_indices_may_be_of_any_library_but_data_may_not():
         ix.jit(lambda x: np.exp(x))(x)
 
 
+def test_indices_that_do_not_fit_are_met_before_values_of_another_dtype():
+    mask, values = torch.ones(5, dtype=torch.bool), torch.ones(3, dtype=torch.uint8)
+    error = check_torch(lambda x, mask, values: x.__setitem__(mask, values), numbered(2, 3), mask, values)
+    assert type(error) is IndexError
+
+
 def test_a_bad_index_is_an_index_error_with_its_line():
     def program(x, i):
         x[0] = 1

@@ -497,7 +497,17 @@ class Graph:
                 yield from stage.graph.nodes
 
     def only_checks(self) -> "Graph":
-        return replace(self, results=(), writes=(), numbers=()).pruned()
+        """Its checks in their own order, each after what it needs. An index's node may precede an earlier check's."""
+        places = {node: place for place, node in enumerate(self.nodes)}
+        ordered: dict[Node, None] = {}
+        for check in self.checks:
+            needed, pending = set[Node](), [check]
+            while pending:
+                if (node := pending.pop()) not in ordered and node not in needed and not isinstance(node, Variable):
+                    needed.add(node)
+                    pending += node.operands()
+            ordered |= dict.fromkeys(sorted(needed, key=places.__getitem__))
+        return replace(self, nodes=tuple(ordered), results=(), writes=(), numbers=())
 
     def data_inputs(self) -> set[Node]:
         """The arguments whose elements reach a result or are written, other than as an index or a mask."""

@@ -134,13 +134,12 @@ def scalar_as(value: Operand, dtype: NumpyDType) -> TracedArray:
 def index_put(
     input: TracedArray, indices: Indices, values: TracedArray, accumulate: bool = False, unsafe: bool = False
 ) -> None:
-    given = [item for item in indices if item is not None]
+    selection, given = _select(input, indices), [item for item in indices if item is not None]
     is_masked_fill = len(given) == 1 and given[0].dtype.name in ("bool", "uint8") and not accumulate
     if values.dtype != input.dtype and not (is_masked_fill and assume(build.equal(integer_value(values.size), 1))):
         raise RuntimeError(
             f"Index put requires the source and destination dtypes match, got {values.dtype} and {input.dtype}"
         )
-    selection = _select(input, indices)
     element = assigned_element(cast(values, input.dtype), selection.access.shape)
     selection.check()
     write(input, selection.access, element, Op.ADD if accumulate else None)

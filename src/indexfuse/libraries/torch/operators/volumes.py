@@ -19,7 +19,8 @@ _ZEROS, _REFLECTION = 0, 2
 
 def sampling_dtype(dtype: NumpyDType, mode: int) -> NumpyDType:
     """The gradient by the grid is a difference of neighbours times a size, which float32 rounds too coarsely."""
-    return np.dtype(np.float64) if dtype == np.float32 and mode != _NEAREST else widened(dtype)
+    is_coarse = mode == _BICUBIC or (dtype == np.float32 and mode != _NEAREST)
+    return np.dtype(np.float64) if is_coarse else widened(dtype)
 
 
 def _position(coord: TracedArray, size: int, padding: int, align_corners: bool) -> TracedArray:

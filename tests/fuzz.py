@@ -9,6 +9,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).with_name("support")))
 
@@ -83,9 +84,9 @@ def main():
     parser.add_argument("--split", action="store_true", help="with Python steps, branches and loops; not strict")
     parser.add_argument("--loops", action="store_true", help="with loops over elements; not strict")
     options, outcomes = parser.parse_args(), []
-    os.environ["INDEXFUSE_CACHE_DIR"] = os.devnull
     seeds = range(options.first, options.first + options.count)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    # The programs share a cache, so a plan that is taken for another fails too.
+    with TemporaryDirectory() as os.environ["INDEXFUSE_CACHE_DIR"], ThreadPoolExecutor(os.cpu_count()) as threads:
         for batch in threads.map(partial(run_batch, options), [seeds[k:][:BATCH] for k in range(0, len(seeds), BATCH)]):
             outcomes += batch
             agreed, refused, failed = map(outcomes.count, (AGREED, REFUSED, FAILED))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from compare import check
 from random_programs import as_writes, check_program
-from shared_cases import check_half_float_casts, check_large_masks
+from shared_cases import check_half_float_casts, check_large_masks, check_long_formulas_on_short_rows
 from workloads import WORKLOADS
 
 from indexfuse.api import pipeline
@@ -28,7 +28,7 @@ NATIVE = Path(__file__).parents[2] / "src/indexfuse/runtime/native"
 def _with_wide_vectors():
     """AVX-512's decisions, which LLVM then carries out with the vectors that this CPU has."""
     wide = target.Target(target.host().triple, target.host().cpu, target.host().features)
-    vars(wide).update(vector_bytes=64, has_compress=True, has_fast_gather=True)
+    vars(wide).update(vector_bytes=64, has_compress=True)
     return wide
 
 
@@ -43,6 +43,7 @@ def test_other_x86_targets(chosen, monkeypatch):
     check_half_float_casts()
     for dtype in ("u1", "f4", "f8"):
         check_large_masks(0.5, dtype)
+    check_long_formulas_on_short_rows()
     assert sum(map(check_program, range(1000, 1040))) >= 38
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compare import FLOATS, INEXACT, assert_identical, awkward, check
+from shared_cases import check_long_formulas_on_short_rows
 
 import indexfuse as ix
 
@@ -92,3 +93,7 @@ def test_float_remainders_are_exact(dtype):
         multiples = b * np.round(2 ** rng.uniform(0, 26, len(b))).astype(dtype)
     for a in (_samples(rng, dtype, 3000), multiples, np.nextafter(multiples, 0)):
         check(lambda a, b: (np.fmod(a, b), *divmod(a, b)), a, b)
+
+
+def test_rows_shorter_than_a_vector():
+    check_long_formulas_on_short_rows()

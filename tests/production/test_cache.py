@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import itertools
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from compare import check, output_of_python, seq
 
 import indexfuse as ix
+from indexfuse.backends.cpu import program as cpu_program
 from indexfuse.backends.cpu import target
 from indexfuse.runtime import cache
 
@@ -28,7 +30,8 @@ def generated(monkeypatch, tmp_path):
     return sources
 
 
-def test_a_second_process_generates_no_code(generated):
+def test_a_second_process_generates_no_code(generated, monkeypatch):
+    monkeypatch.setattr(cpu_program, "emit", None)
     program = "lambda x, i: np.exp(x[i] * x[0]).sum(1)[i > 0]"
     code = f"import numpy as np, indexfuse as ix; ix.jit({program})(np.ones((30, 40)), np.arange(3))"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -100,6 +103,37 @@ def test_each_cpu_has_entries_of_its_own(generated):
     for each in [here, replace(here, cpu="generic"), replace(here, features="")] * 2:
         target.cached_object_code(source, each)
     assert len(generated) == len(cache.entries()) == 3
+
+
+def test_another_version_of_the_compiler_has_entries_of_its_own(generated, monkeypatch):
+    check(lambda x: x + 1, seq(3))
+    monkeypatch.setattr(cpu_program, "_GENERATOR", "another")
+    check(lambda x: x + 1, seq(3))
+    assert len(generated) == 2
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        (lambda x, i: x * 0.0, lambda x, i: x * -0.0),
+        (lambda x, i: x[i], lambda x, i: np.bincount(i)),
+        (lambda x, i: x - x[::-1], lambda x, i: x[::-1] - x),
+        (lambda x, i: (x[x > 1], x[x > 2] * 2), lambda x, i: (x[x > 2], x[x > 1] * 2)),
+        (lambda x, i: x.max(), lambda x, i: x.min()),
+    ],
+)
+def test_programs_that_are_nearly_alike_do_not_share_an_entry(generated, functions):
+    for function, dtype in itertools.product(functions * 2, ("<f4", ">f4")):
+        check(function, seq(5, dtype=dtype), np.array([0, -1]))
+    assert len(generated) == len(set(generated)) >= 4
+
+
+def test_programs_that_differ_in_names_and_library_calls_share_one(generated):
+    matrix = np.eye(9) * 2 + seq(9, 9, dtype="f8") / 1000
+    check(lambda x: np.linalg.inv(x), matrix)
+    check(lambda y: np.linalg.pinv(y), matrix)
+    check(lambda z: np.linalg.inv(z), matrix)
+    assert 1 <= len(generated) <= 2
 
 
 def test_an_entry_is_not_run_under_another_name(generated):

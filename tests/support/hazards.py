@@ -13,6 +13,7 @@ import workloads
 from compare import assert_identical, check, note, seq
 from numpy.lib.array_utils import byte_bounds
 from random_programs import REFERENCE, Program, define, subject_source
+from shared_cases import long_formula
 
 import indexfuse as ix
 
@@ -77,6 +78,10 @@ def every_tail():
         for length, at_end in itertools.product([*range(17, 131), 3], (True, False)):
             args = seq(5, length, dtype=dtype) % 13, np.arange(length) % 5
             assert_identical(jitted(*[guarded(arg, at_end) for arg in args]), function(*args))
+    padded = ix.jit(long_formula, strict=True)
+    for dtype, length, at_end in itertools.product(("f4", "f8"), range(1, 34), (True, False)):
+        x = seq(length, dtype=dtype) % 13
+        assert_identical(padded(guarded(x, at_end), guarded(x, at_end)), padded(x, x))
     lookup = ix.jit(workloads.lookup_table, strict=True)
     for size in (1, 63, 65, 200, 256):
         args = seq(size, dtype="u1"), (np.arange(333) % size).astype("u1")

@@ -3,6 +3,8 @@
 import numpy as np
 from compare import FLOATS, check, seq
 
+import indexfuse as ix
+
 INDEX, COLUMN = np.array([0, 2]), np.array([[0], [1], [2]])
 MASK5, MASK7, MASK56 = np.arange(5) % 2 == 0, np.arange(7) % 3 == 0, seq(5, 6) % 3 == 0
 KEYS = [
@@ -46,3 +48,19 @@ def check_half_float_casts():
             exact = middles[np.abs(middles) < 1e38].astype(wide)
             near = np.concatenate([exact, np.nextafter(exact, wide(0)), np.nextafter(exact, wide(np.inf))])
             check(lambda x, dtype: x.astype(dtype), near, dtype)
+
+
+def long_formula(x, y):
+    return np.exp(x * 0.01 - y) + np.log(x + 1) ** 1.5
+
+
+def check_long_formulas_on_short_rows():
+    """Such rows are padded to a vector. An element's value must not depend on the length of its row."""
+    jitted = ix.jit(long_formula, strict=True)
+    for dtype in ("f2", "f4", "f8", ">f4"):
+        x, y = (seq(3, 70) % 50).astype(dtype), (seq(70) % 3).astype(dtype)
+        whole = check(jitted, x, y, ulps=16).result
+        for length in (0, *range(17, 35), 69):
+            assert jitted(x[:, :length], y[:length]).tobytes() == whole[:, :length].tobytes()
+        for length in range(35):
+            assert jitted(x[1, :length], y[:length]).tobytes() == whole[1, :length].tobytes()

@@ -113,9 +113,19 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -
 
 
 def find(roots: Iterable[Expr], *ops: Op) -> list[Expr]:
-    bits = sum({op.bit for op in ops})
-    holders = [root for root in roots if root.ops & bits]
-    return [expr for expr in walk(holders, lambda expr: expr.ops & bits) if expr.op in ops] if holders else []
+    """As `walk`, of the subexpressions with these Ops. It is asked so often that it has a loop of its own."""
+    bits, found, seen = sum({op.bit for op in ops}), list[Expr](), set[Expr]()
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        for expr in stack[-1][1]:
+            if expr.ops & bits and expr not in seen:
+                seen.add(expr)
+                stack.append((expr, iter(expr.args)))
+                break
+        else:
+            if (finished := stack.pop()[0]) and finished.op in ops:
+                found.append(finished)
+    return found
 
 
 def contains(root: Expr, *ops: Op) -> bool:

@@ -14,6 +14,7 @@ from indexfuse.ir.search import settles
 NewBuffer = Callable[[DType, Exprs], Buffer]
 
 CHUNK = "c"  # the label of the loops that `split_reduction` makes
+OF_CHUNKS = "chunk"  # and of the one over their results
 _ONE_VECTOR = 16  # elements
 _CHUNK_ELEMENTS = 16384
 _MIN_CHUNK_ROWS = 64  # where each chunk gives a row of partial results
@@ -36,7 +37,7 @@ def split_reduction(kernel: Kernel, new_buffer: NewBuffer) -> list[Kernel]:
     loops = (chunk, *kernel.loops)
     partial = new_buffer(reduction.dtype, tuple(map(extent, loops)))
     first = build.reduce(reduction.value, in_chunk(body), (within, *others), in_chunk(where))
-    each = build.variable("chunk", extent(chunk))
+    each = build.variable(OF_CHUNKS, extent(chunk))
     second = build.reduce(reduction.value, partial.load((each, *kernel.loops)), [each])
     return [Kernel(loops, first, partial.load(loops)), replace(kernel, value=second)]
 

@@ -61,12 +61,17 @@ class Packed(DType):
         return runs
 
 
+_PLAIN = {kind.numpy: kind for kind in BY_NAME.values() if not kind.is_half}
+
+
 def is_packed(dtype: NumpyDType) -> bool:
     return dtype.name not in BY_NAME and dtype.itemsize > 0 and not dtype.hasobject and not dtype.subdtype
 
 
 def element_type(dtype: NumpyDType) -> DType:
     """The type of an array's elements, packed or not."""
+    if plain := _PLAIN.get(dtype):  # NumPy takes microseconds to give a name
+        return plain
     if dtype.name in BY_NAME:
         return BY_NAME[dtype.name]
     if not is_packed(dtype):

@@ -1,6 +1,6 @@
 """The IR's scalar operations as LLVM instructions, on operands of any one vector length."""
 
-from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant
+from indexfuse.backends.cpu.assembler import Function, Value, Variable, constant, mangled
 from indexfuse.ir.dtypes import BOOL, FLOAT16, DType
 from indexfuse.ir.operations import Op
 
@@ -27,6 +27,7 @@ _INSTRUCTIONS = {
     **{op: ("", "", f"@{op}") for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.SIN, Op.COS, Op.TAN)},
     Op.MULTIPLY_ADD: ("", "", "@fmuladd"),
 }
+_IN_THE_C_LIBRARY = (Op.SIN, Op.COS, Op.TAN, Op.POWER)
 
 
 def element_type(dtype: DType) -> str:
@@ -39,6 +40,8 @@ def element_type(dtype: DType) -> str:
 def operate(function: Function, op: Op, dtype: DType, a: Value, *others: Value) -> Value:
     """Generates one scalar operation, on operands of the type `dtype`."""
     instruction = _INSTRUCTIONS.get(op, ("",) * 3)[{"i": 0, "f": 2}.get(dtype.kind, 1)]
+    if op in _IN_THE_C_LIBRARY and a.lanes > 1:
+        return _lane_by_lane(function, instruction[1:], a, *others)
     if instruction.startswith("@"):
         return function.intrinsic(instruction[1:], a, *others)
     if not others:
@@ -57,6 +60,26 @@ def operate(function: Function, op: Op, dtype: DType, a: Value, *others: Value) 
     # The inner choice is one instruction. Without the fence LLVM merges the two, and for scalars makes that a branch.
     plain = function.intrinsic("arithmetic.fence", function.select(wins, a, b))
     return function.select(function.binary("fcmp uno", a, a), a, plain)
+
+
+def _lane_by_lane(function: Function, intrinsic: str, *args: Value) -> Value:
+    """Calls a loop over the lanes. LLVM would write out a call for each, which is slow to compile."""
+    like, pointers = args[0], [Value(f"%operand{k}", "ptr") for k in range(len(args))]
+    name = f"each_{intrinsic}_{mangled(like)}"
+    if name not in function.module.definitions:
+        each = Function(function.module, name, f"internal void @{name}({', '.join(map(str, pointers))}) nounwind")
+        with each.loop(constant(0), constant(like.lanes)) as lane:
+            places = [each.address(pointer, lane, like.element) for pointer in pointers]
+            operands = [each.here(f"load {like.element}, {place}", like.element) for place in places]
+            each.store(each.intrinsic(intrinsic, *operands), places[0])
+        each.line("ret void")
+        each.finish()
+    with function.at(max(arg.level for arg in args)):
+        slots = [function.stack(f"{like.type}, align 8") for _ in args]
+        for arg, slot in zip(args, slots, strict=True):
+            function.line(f"store {arg}, {slot}, align 8")
+        function.line(f"call void @{name}({', '.join(map(str, slots))})")
+        return function.here(f"load {like.type}, {slots[0]}, align 8", like.element, like.lanes)
 
 
 def _gcd(function: Function, a: Value, b: Value) -> Value:

@@ -156,11 +156,15 @@ class Function:
             return vector
         if len(positions) == 1:
             return self.lane(vector, constant(positions[0]))
+        if vector.lanes == 1 and vector.name[0] != "%":
+            return Value(f"splat ({vector})", vector.element, len(positions), vector.level)
         if vector.lanes == 1:  # from a narrower vector, LLVM 22 can abort on AVX-512
             empty = Value("poison", vector.element, len(positions))
             vector = self.pure(f"insertelement {empty}, {vector}, i32 0", vector.element, empty.lanes, vector)
-        text = f"shufflevector {vector}, {vector.type} poison, {constants(positions, 'i32')}"
-        return self.pure(text, vector.element, len(positions), vector)
+        order = constants(positions, "i32") if any(positions) else Value("zeroinitializer", "i32", len(positions))
+        return self.pure(
+            f"shufflevector {vector}, {vector.type} poison, {order}", vector.element, len(positions), vector
+        )
 
     def bits(self, mask: Value) -> Value:
         return mask if mask.lanes == 1 else self.convert("bitcast", mask, f"i{mask.lanes}", 1)

@@ -9,8 +9,9 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from indexfuse.backends.cpu import memory, reductions
-from indexfuse.backends.cpu.assembler import Function, Module, Value, Variable, constant
+from indexfuse.backends.cpu.assembler import Function, Module, Value, Variable, constant, constants, vector_type
 from indexfuse.backends.cpu.frame import Frame
+from indexfuse.backends.cpu.loops import accesses
 from indexfuse.backends.cpu.nest import Nest
 from indexfuse.backends.cpu.target import Target
 from indexfuse.backends.cpu.values import Values
@@ -48,6 +49,7 @@ class _Emitter:
         self._values.written = kernel.target.value if kernel.target else None
         self._values.lookahead = nest.lookahead
         self._carried: dict[Expr, Variable] = {}
+        self._streams = None if nest.streams is FALSE else self._values.of(nest.streams)
         if nest.column:
             self._values.bind_column(nest.column)
 
@@ -101,7 +103,7 @@ class _Emitter:
             start, stop = (self._box(2 * nest.shared.index(loop) + end) for end in range(2))
         self._carried |= {variable: Variable(self._function, values.of(first)) for variable, first in carried.items()}
         if loop is nest.row:
-            return self._vector_loops(loop, start, stop, one_pass)
+            return (self._padded_loop if nest.pads else self._vector_loops)(loop, start, stop, one_pass)
         sieve = nest.sieve if loop is self._kernel.loops[0] else None
         with self._sifted(loop, stop, sieve) if sieve else self._points(loop, start, stop):
             return one_pass()
@@ -184,6 +186,32 @@ class _Emitter:
                         one_pass()
             start = end
 
+    def _padded_loop(self, loop: Expr, start: Value, stop: Value, one_pass: Callable[[], None]) -> None:
+        """A short row goes through the stack. To mask every load instead makes a long one three times as slow."""
+        function, values, [width], target = self._function, self._values, self._nest.widths, self._kernel.target
+        last = function.intrinsic("smax", function.binary("sub", stop, constant(width)), start)
+        length = function.binary("sub", stop, start)
+        is_short = function.binary("icmp slt", length, constant(width))
+        lengths = function.shuffle(function.convert("trunc", length, "i16"), [0] * width)
+        inside = function.binary("icmp slt", constants(range(width), "i16"), lengths)
+        if self._streams:
+            self._streams = function.select(is_short, constant(0, "i1"), self._streams)
+        with function.range(start, stop, width) as position:
+            first = function.intrinsic("smin", position, last)
+            self._look_ahead(loop, first, function.binary("add", last, constant(1)))
+            values.bind_row(loop, first, width)
+            places = {load: values.place(load) for load in accesses(self._kernel) if loop in load.variables}
+            slots = {load: function.stack(vector_type(place.element, width)) for load, place in places.items()}
+            with function.when(is_short, rare=True):
+                for load in [*places][:-1]:
+                    memory.pad(function, places[load], inside, slots[load])
+            for load, slot in slots.items():
+                values.bind((memory.Place, load), function.select(is_short, slot, places[load].base))
+            one_pass()
+            with function.when(is_short, rare=True):
+                assert target
+                memory.unpad(function, places[target], inside, slots[target])
+
     def _read_ahead(self, loop: Expr, first: Value, width: int) -> None:
         with self._function.scope():
             self._values.bind_row(loop, first, width)
@@ -205,5 +233,4 @@ class _Emitter:
             if target not in self._kernel.loads():
                 values.prefetch(target, to_write=True)
             mask = values.spread(tile.mask, span) if tile.mask else None
-            streams = None if self._nest.streams is FALSE else values.of(self._nest.streams)
-            memory.store(self._function, values.place(target, span), value, mask, streams)
+            memory.store(self._function, values.place(target, span), value, mask, self._streams)

@@ -110,6 +110,19 @@ def _masked_store(function: Function, value: Value, pointer: Value, mask: Value)
     )
 
 
+def pad(function: Function, place: Place, inside: Value, slot: Value) -> None:
+    """Copies the lanes `inside` a contiguous row to the slot. The others get 1, which takes no function's slow path."""
+    ones = constant(1, place.element, inside.lanes)
+    operands = place.base, constant(1, "i32"), inside, ones
+    call = function.declare(f"llvm.masked.load.{mangled(ones)}.p0", ones.type, *operands)
+    function.store(function.here(call, ones.element, ones.lanes), slot)
+
+
+def unpad(function: Function, place: Place, inside: Value, slot: Value) -> None:
+    value = function.here(f"load {vector_type(place.element, inside.lanes)}, {slot}", place.element, inside.lanes)
+    _masked_store(function, value, place.base, inside)
+
+
 def prefetch(function: Function, place: Place, *, to_write: bool) -> None:
     low, high = min(place.offsets), max(place.offsets)
     for offset in (*range(low, high, CACHE_LINE), high):  # the lanes need not start a line

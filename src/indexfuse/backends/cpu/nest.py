@@ -15,12 +15,14 @@ from indexfuse.ir.kernel import Kernel
 from indexfuse.ir.operations import OPERATIONS, Op
 from indexfuse.ir.polynomial import add_all, bounds, multiply_all, split_by, terms
 from indexfuse.ir.search import counts, settles
+from indexfuse.schedule.splitting import OF_CHUNKS
 
 _SHORT_AXIS = 16
 _STREAMING_BYTES = 16 << 20  # a larger result and its source would not both stay in the cache
 _HEAVY_POINT = 128  # work that outweighs sifting a point
 _MANY_LOADS = 8  # in one point of a scatter
 _SMALL_BODY = 16  # operations
+_LONG_FORMULA = 10  # operations for each load and store
 _SUM_BYTES = 256  # of running sums: half of AVX2's registers
 _PREFETCH_BYTES = 4096
 _MAX_PREFETCH_STEPS = 16
@@ -52,6 +54,7 @@ class Nest:
     column: Expr | None = None
     unrolled: bool = False  # the points of a width are scalars, one after another
     overlaps: bool = False  # the last vector may redo points of the one before, instead of leaving a tail
+    pads: bool = False  # with `overlaps`: a row that is shorter than the vector is padded, so there is no scalar code
     reduction_widths: tuple[tuple[Expr, tuple[int, ...]], ...] = ()  # of those with vectors along their own last loop
     # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
     owned: tuple[Expr, Expr] | None = None
@@ -189,8 +192,8 @@ def _is_small(exprs: Sequence[Expr], loop: Expr) -> bool:
 def _reduction_widths(reduction: Expr, target: Target) -> tuple[int, ...]:
     """A reduction's vector widths. A picked row is read in one step, since a short loop misleads prefetching."""
     body, loop = reduction.args[:2], reduction.args[-1]
-    if _sets_a_length(loop, body):
-        return ()
+    if _sets_a_length(loop, body) or (loop.value == OF_CHUNKS and not reduction.variables):
+        return ()  # there is one result of a chunk for thousands of elements, so vectors would only lengthen the code
     if condition := settles(reduction) or counts(reduction):  # only that is a vector, and it is used as bits
         return _width((condition,), loop, target, 4), _width((condition,), loop, target, 1) // 2
     gathers = any(loop in index.variables for index in find(body, Op.INDEX, Op.CLAMP))
@@ -228,7 +231,25 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
     only_gathers = kernel.value.op is Op.LOAD and step_along(kernel.value, last) is None
     if kernel.target and only_gathers and not (kernel.counter or contains(kernel.value, Op.SQRT)):
         return _unrolled(nest)  # packing lanes just to store them would add work
-    return replace(nest, row=last, widths=_row_widths(nest, exprs, across, target), overlaps=_is_idempotent(kernel))
+    widths = _row_widths(nest, exprs, across, target)
+    if _can_pad(kernel, exprs, target):
+        return replace(nest, row=last, widths=widths[:1], overlaps=True, pads=True)
+    return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
+
+
+def _can_pad(kernel: Kernel, exprs: Exprs, target: Target) -> bool:
+    """Whether it is a long formula of contiguous rows, in which a lane past the end can do no harm."""
+    row = kernel.loops[-1]
+    if kernel.target is None or kernel.where is not TRUE or not _is_idempotent(kernel):
+        return False
+    varying = [expr for expr in walk(exprs) if row in expr.variables]
+    rows = {kernel.target, *[expr for expr in varying if expr.op is Op.LOAD]}
+    return (
+        len(varying) > _LONG_FORMULA * len(rows)
+        and not any(expr.op in (Op.REDUCE, Op.FOLD, Op.INDEX, Op.CLAMP, Op.REQUIRE) for expr in varying)
+        and all(step_along(load, row) is build.const(load.dtype.itemsize) for load in rows)
+        and all(load.dtype.itemsize >= target.least_masked_bytes for load in rows)
+    )
 
 
 def _row_widths(nest: Nest, exprs: Exprs, across: list[Expr], target: Target) -> tuple[int, ...]:

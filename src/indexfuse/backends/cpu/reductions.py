@@ -70,14 +70,14 @@ def reduce(widths: dict[Expr, tuple[int, ...]], values: Values, expr: Expr) -> V
         for loop in outer:
             values.bind(loop, loops.enter_context(function.loop(constant(0), values.of(extent(loop)))))
         start, stop = constant(0), values.of(extent(last))
-        for width in (1,) if across or build.keeps_order(expr) else own_widths:
+        for position, width in enumerate((1,) if across or build.keeps_order(expr) else own_widths):
             end = function.binary("and", stop, constant(-width))
             if condition:
                 _search(values, expr, condition, total, is_open, start, end, width)
             elif not across and (counted := counts(expr)):
                 _count(values, counted, last, total, start, end, width)
             else:
-                _accumulate(values, expr, total, start, end, None if across else width)
+                _accumulate(values, expr, total, start, end, None if across else width, is_tail=position > 0)
             start = end
     return total.result()
 
@@ -139,15 +139,24 @@ def _read_ahead(values: Values, expr: Expr, span: Span) -> None:
             memory.read_ahead(values.function, values.place(load), _AHEAD_ALONG if row is last else _AHEAD_ACROSS)
 
 
-def _accumulate(values: Values, expr: Expr, total: _Total, start: Value, stop: Value, width: int | None) -> None:
+def _accumulate(
+    values: Values, expr: Expr, total: _Total, start: Value, stop: Value, width: int | None, is_tail: bool
+) -> None:
+    """A tail is what a wider vector left over, which is short enough for one run."""
     function, (body, where, *_, last) = values.function, expr.args
     identity = build.identity(expr.value, expr.dtype)
     span = (width, 1) if width else values.tile.span(expr)
-    run = (width * _RUN if width else _WIDE_RUN) if total.error else 1 << 62
-    with function.range(start, stop, run) as first:
+    run = width * _RUN if width else _WIDE_RUN
+    has_runs = total.error and not is_tail
+    with (
+        function.range(start, stop, run)
+        if has_runs
+        else function.when(function.binary("icmp slt", start, stop), guarded=False)
+    ) as position:
+        first = position or start
         is_chain = build.keeps_order(expr)
         part = total.running if is_chain else Variable(function, values.spread(identity, span))
-        end = function.intrinsic("smin", function.binary("add", first, constant(run)), stop)
+        end = function.intrinsic("smin", function.binary("add", first, constant(run)), stop) if has_runs else stop
         with function.loop(first, end, width or 1) as position:
             if width:
                 values.bind_row(last, position, width)

@@ -1,5 +1,7 @@
 """The CPU that code is generated for, and LLVM's part in generating it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import count
@@ -47,6 +49,11 @@ class Target:
     @cached_property
     def has_avx2(self) -> bool:
         return self._has("avx2")
+
+    @cached_property
+    def least_masked_bytes(self) -> float:
+        """The narrowest elements that can be loaded and stored under a mask."""
+        return 1 if self._has("avx512bw") else 4 if self.has_avx2 else math.inf
 
     @cached_property
     def has_compress(self) -> bool:
@@ -106,8 +113,9 @@ def object_code(source: str, target: Target) -> bytes:
     return bytes(target.machine.emit_object(optimised(source, target)))
 
 
-def cached_object_code(source: str, target: Target) -> bytes:
-    return cached(f"{llvmlite.__version__}\n{target}\n{source}", lambda: object_code(source, target))
+def cached_object_code(key: str, target: Target, source: Callable[[], str] | None = None) -> bytes:
+    """`source` must follow from the key. Without it, the key is the source."""
+    return cached(f"{llvmlite.__version__}\n{target}\n{key}", lambda: object_code(source() if source else key, target))
 
 
 @lru_cache(1)

@@ -141,6 +141,8 @@ class Values:
     def _widen(self, value: Value, own: Span, span: Span) -> Value:
         if own == span:
             return value
+        if value.lanes == 1:
+            return self.function.shuffle(value, [0] * (span[0] * span[1]))
         lanes = [row % own[0] * own[1] + column % own[1] for row in range(span[0]) for column in range(span[1])]
         return self.function.shuffle(value, lanes)
 
@@ -207,8 +209,9 @@ class Values:
             return self._fallback(expr)
         if op is Op.AGAIN:
             return self.of(expr.args[0])._replace(level=function.depth)
-        span = self.tile.span(expr)
-        args = [self.spread(arg, span) for arg in expr.args]
+        tile = self.tile
+        span = tile.span(expr)
+        args = [self._widen(self.of(arg), tile.span(arg), span) for arg in expr.args]
         if op is Op.SELECT:
             return function.select(*args)
         if op is Op.CAST:
@@ -325,6 +328,8 @@ class Values:
             row * offset.per_row + column * offset.per_column for row in range(rows) for column in range(columns)
         ]
         varying = self.spread(offset.varying, (rows, columns)) if offset.varying else None
+        if at is None and isinstance(moved := self._lookup((Place, load)), Value):  # for a padded row
+            base = moved
         return Place(load.buffer, base, offsets, varying, offset.scale, load.dtype)
 
     def prefetch(self, load: Expr, *, to_write: bool = False) -> None:

@@ -4,13 +4,12 @@ The trace takes one side, and records a check that the call does so too. If that
 the dispatcher goes on to a variant for the other side, or to Python.
 """
 
-import dis
 from types import CodeType
 
 from indexfuse.ir import build
 from indexfuse.ir.expr import Expr
 from indexfuse.trace.checks import Checks, WrongGuessError
-from indexfuse.trace.location import is_in_loop, user_frames
+from indexfuse.trace.location import instructions_of, is_in_loop, user_frames
 from indexfuse.trace.progress import Progress
 from indexfuse.trace.refusals import refuse
 
@@ -42,7 +41,7 @@ class Guesses:
 
 def _likely_side(code: CodeType, offset: int) -> bool:
     """A block that returns, raises or warns is a shortcut or a check, and is seldom entered. Any other usually is."""
-    following = [each for each in dis.get_instructions(code) if each.offset >= offset]
+    following = [each for each in instructions_of(code) if each.offset >= offset]
     jump = next((each for each in following[:3] if each.opname.endswith(("IF_TRUE", "IF_FALSE"))), None)
     if jump is None:
         return False

@@ -35,9 +35,14 @@ def is_in_loop(frame: FrameType) -> bool:
     return frame.f_lineno in _lines_in_loops(frame.f_code)
 
 
+@lru_cache(16)  # or each check and branch of a long function would take it all apart again
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 @lru_cache(256)
 def _lines_in_loops(code: CodeType) -> set[int]:
-    instructions = list(dis.get_instructions(code))
+    instructions = instructions_of(code)
     jumps = [each for each in instructions if "BACKWARD" in each.opname and "INTERRUPT" not in each.opname]
     if sys.version_info[:2] == (3, 12):  # its exception handlers lie at the end, and return with a loop's kind of jump
         handlers = next((each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"), 0)
@@ -141,7 +146,7 @@ def _catches(frame: FrameType, names: set[str]) -> bool:
     while position not in visited:
         visited.add(position)
         position = next((e.target for e in bytecode.exception_entries if e.start <= position < e.end), position)
-        handler = [instruction for instruction in bytecode if instruction.offset >= position]
+        handler = [instruction for instruction in instructions_of(frame.f_code) if instruction.offset >= position]
         if handler[0].opname == "PUSH_EXC_INFO" and _has_clause_for(handler[1:], names):
             return True
     return False

@@ -432,3 +432,20 @@ def test_no_passes_at_all_compile_nothing(function):
     for size in (100, 0, 1, 50):
         check(jitted, np.arange(size), np.zeros(size, int))
     assert jitted.cache_info().compiles == 1
+
+
+def _hash_of(x):
+    total = 0
+    for k in range(len(x)):
+        total = total * 31 + int(x[k])
+    return total
+
+
+def test_a_long_loop_whose_int_outgrows_a_word_is_not_unrolled_to_the_end():
+    """That would take time that grows with the square of the passes, only to overflow again."""
+    x = np.arange(1000)
+    with pytest.raises(ix.TraceError, match="too large"):
+        ix.jit(_hash_of, strict=True)(x)
+    tolerant = ix.jit(_hash_of, strict=False)
+    assert tolerant(x) == _hash_of(x) and "Others compiled whole" not in str(tolerant.report())
+    assert tolerant(x * 0) == 0 and "Others compiled whole" in str(tolerant.report())

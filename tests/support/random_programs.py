@@ -251,14 +251,6 @@ def define(source, names):
     return namespace["program"]
 
 
-def _are_two_faults_on_one_line(failure):
-    """Of a bad index and a mask's count that does not fit, either may be reported."""
-    ours, theirs = failure.__cause__, failure.args[-1] if failure.args else None
-    if (type(ours), type(theirs)) != (IndexError, ValueError) or "is out of bounds" not in str(ours):
-        return False
-    return f"line {theirs.__traceback__.tb_next.tb_lineno}," in str(ours)
-
-
 def check_program(seed, without=(), extremes=True, **options):
     """Gives False if it was refused for one of the two documented reasons that can apply to these programs.
 
@@ -278,8 +270,6 @@ def check_program(seed, without=(), extremes=True, **options):
         try:
             check(jitted, *args, reference=reference, result_aliasing=not re.search("reshape|ravel", source))
         except Exception as error:
-            if _are_two_faults_on_one_line(error):
-                continue
             is_cross = "np.cross" in source and "needs a Python value" in str(error)  # its last axis decides the rank
             if isinstance(error, ix.TraceError) and (is_cross or "Whether this reshape is a view" in str(error)):
                 return False

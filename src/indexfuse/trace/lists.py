@@ -39,7 +39,7 @@ class GrowingList(Traced):
     def append(self, item: Any) -> None:
         loop, is_scalar = current().loop, isinstance(item, TracedArray) and item.is_scalar
         if not (loop and (is_scalar or (is_number(item) and not is_huge(item)))):
-            refuse("Only a compiled loop can append to this list, and only numbers", "Write into an array instead")
+            refuse("Only numbers can be appended to this list, and only inside the loop", "Write into an array instead")
         kind = item.dtype.type if is_scalar else number_type(item)
         if self._items is None:
             self._items = _with_room(_widest(kind), loop.passes)

@@ -11,7 +11,7 @@ from indexfuse._errors import TraceError
 from indexfuse.ir import build
 from indexfuse.ir.build import convert
 from indexfuse.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
-from indexfuse.ir.expr import MAX_SIZE, Expr, known_before_running
+from indexfuse.ir.expr import MAX_SIZE, Expr, known_before_running, walk
 from indexfuse.ir.operations import Op
 from indexfuse.ir.polynomial import bounds
 from indexfuse.trace.counters import stays_between
@@ -23,6 +23,7 @@ from indexfuse.trace.text import placeholder
 
 _SURELY_FITS = 2.0**62
 _EXACT_IN_FLOAT = 2**53
+_MAX_UNROLLED_CHAIN = 100  # operations; each step's check repeats all the steps before it
 
 
 class Number(Traced):
@@ -130,6 +131,8 @@ def within(condition: Expr) -> bool:
     if can_decide(condition):
         return decide(condition)
     message = "A Python number that is computed in the call is too large, or not finite. Keep it a NumPy scalar."
+    if current().request.prefers_unrolling and sum(1 for _ in walk([condition])) > _MAX_UNROLLED_CHAIN:
+        refuse("The number comes from array contents, so unrolling does not work it out", "Keep it a NumPy scalar")
     ensure(condition, TraceError, message)
     return True
 

@@ -126,6 +126,15 @@ def test_indices_that_do_not_fit_are_met_before_values_of_another_dtype():
     assert type(error) is IndexError
 
 
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_mask_takes_one_value_of_another_dtype_though_the_data_decides_how_many_there_are(count):
+    def program(x, mask, values):
+        x[mask] = values.masked_select(mask)
+
+    error = check_torch(program, numbered(3), torch.arange(3) < count, torch.arange(3) + 7)
+    assert bool(error) == (count != 1)
+
+
 def test_a_bad_index_is_an_index_error_with_its_line():
     def program(x, i):
         x[0] = 1

@@ -18,7 +18,7 @@ from indexfuse.trace.array import NumpyDType, TracedArray, scalar_type
 from indexfuse.trace.broadcasting import ensure_equal
 from indexfuse.trace.conversion import SEQUENCES, Operand, as_array, integer_value
 from indexfuse.trace.numbers import Number, expr_of, is_huge, is_number, number, number_type
-from indexfuse.trace.recording import assume, ensure
+from indexfuse.trace.recording import ensure
 
 Indices = Sequence[TracedArray | None]  # for each leading axis; None leaves it whole
 
@@ -136,10 +136,10 @@ def index_put(
 ) -> None:
     selection, given = _select(input, indices), [item for item in indices if item is not None]
     is_masked_fill = len(given) == 1 and given[0].dtype.name in ("bool", "uint8") and not accumulate
-    if values.dtype != input.dtype and not (is_masked_fill and assume(build.equal(integer_value(values.size), 1))):
-        raise RuntimeError(
-            f"Index put requires the source and destination dtypes match, got {values.dtype} and {input.dtype}"
-        )
+    if values.dtype != input.dtype:
+        is_one_value = build.equal(integer_value(values.size), 1) if is_masked_fill else build.FALSE
+        message = f"Index put requires the source and destination dtypes match, got {values.dtype} and {input.dtype}"
+        ensure(is_one_value, RuntimeError, message)
     element = assigned_element(cast(values, input.dtype), selection.access.shape)
     selection.check()
     write(input, selection.access, element, Op.ADD if accumulate else None)

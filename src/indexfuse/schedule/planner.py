@@ -81,6 +81,7 @@ class _Planner:
         self._block, self._stage = build.const(tuning.mask_block), stage
         jobs = fuse(graph, tuning, lineage, separate_checks=separate_checks)
         self._results = {result.node: result for result in graph.results}
+        self._final = {*self._results, *(last for _, last in graph.writes)}  # needed until the call ends
         self._buffers: dict[Node, Buffer] = {node: node.buffer for node in graph.nodes if isinstance(node, Input)}
         self._given = set(self._buffers.values())
         self._logged = set(stage.logged if stage else ())  # arguments of which only what is written is saved
@@ -96,7 +97,7 @@ class _Planner:
         sizes = [
             expr.value for expr in find((*graph.numbers, *(s for node in self._results for s in node.shape)), Op.SIZE)
         ]
-        needed = {(node, Role.COMPUTE) for node in (*self._results, *(last for _, last in graph.writes))}
+        needed = {(node, Role.COMPUTE) for node in self._final}
         needed.update((job.node, job.role) for job in jobs if job.does_checks or isinstance(job.node, UserLoop))
         jobs = self._closure(jobs, needed | set(map(_size_job, sizes)))
         # Whatever can fail, or gives a size to allocate, comes before the commit point even if it follows a write.
@@ -175,7 +176,7 @@ class _Planner:
             self._steps[start:] = [If(condition, self._steps[start:])]
 
     def _is_dead_after(self, node: Node, place: int) -> bool:
-        return node not in self._results and self._last_read.get(node, -1) <= place
+        return node not in self._final and self._last_read.get(node, -1) <= place
 
     def _write_in_place(self, argument: Input) -> bool:
         """Gives the argument's memory to its later values, unless an earlier one is still needed."""
@@ -277,7 +278,7 @@ class _Planner:
 
     def _prepares(self, job: Job, node: Workspace) -> bool:
         """Gives a loop the memory that it writes. False if a kernel must still fill that."""
-        base, own = self._buffers.get(node.base or node), self._buffers.get(node)
+        base, own = node.base and self._buffers.get(node.base), self._buffers.get(node)
         if own in self._logged and own and not node.is_sparse:
             self._steps.append(Save(own))
         if own is None and node.base and base and self._can_take(node.base, self._place[job], Order.C):

@@ -449,3 +449,13 @@ def test_a_long_loop_whose_int_outgrows_a_word_is_not_unrolled_to_the_end():
     tolerant = ix.jit(_hash_of, strict=False)
     assert tolerant(x) == _hash_of(x) and "Others compiled whole" not in str(tolerant.report())
     assert tolerant(x * 0) == 0 and "Others compiled whole" in str(tolerant.report())
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_scatter_of_rows_inside_a_loop(is_masked):
+    def program(out, rows, i):
+        for _ in range(i[0]):
+            out[:] = 0
+            np.add.at(out, *((i[i > 2], rows[i > 2]) if is_masked else (i, rows)))
+
+    check(program, np.ones((20, 20)), np.arange(400.0).reshape(20, 20), np.arange(20) % 7 + 2)

@@ -104,7 +104,9 @@ class _Emitter:
             emit_nest(self._function, nest, self._frame, self._target)
             return
         self._spend(self._value(build.volume(loop for loop in loops if not extent(loop).variables)))
-        nest = replace(arrange(kernel, self._target), shared=(), owned=None, streams=build.FALSE)
+        nest = arrange(kernel, self._target)
+        sieve = None if nest.sieve is build.TRUE else nest.sieve  # that one only picks a thread's own points
+        nest = replace(nest, shared=(), owned=None, sieve=sieve, streams=build.FALSE)
         with self._function.when(self._value(kernel.has_points())):
             emit_nest(self._function, nest, self._frame, self._target)
 

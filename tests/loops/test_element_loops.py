@@ -459,3 +459,15 @@ def test_a_scatter_of_rows_inside_a_loop(is_masked):
             np.add.at(out, *((i[i > 2], rows[i > 2]) if is_masked else (i, rows)))
 
     check(program, np.ones((20, 20)), np.arange(400.0).reshape(20, 20), np.arange(20) % 7 + 2)
+
+
+def test_a_pass_scatters_any_number_of_elements_into_a_small_array_of_its_own():
+    def program(x, i):
+        total = np.zeros(10)
+        for k in range(i[0]):
+            own = np.zeros(10)
+            np.add.at(own, i, x[k])
+            total += own + np.histogram(x)[0]
+        return total
+
+    check(program, np.arange(100.0), np.arange(30) % 7 + 2)

@@ -25,6 +25,7 @@ from indexfuse.ir.procedure import Block, SourceLoop, Turn, in_order
 from indexfuse.transform.lifting.masks import ALWAYS, Conditions, Mask, NotLiftableError
 
 CARRIES = "a pass needs a value from the one before"
+_PICKS = "it picks where to write in an array that a pass makes"
 _COMMUTING = (Op.ADD, Op.MULTIPLY, Op.MINIMUM, Op.MAXIMUM, Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR)
 _SMALL_STEP = 1 << 16  # a Python int that grows by less in each pass cannot come near 64 bits
 Values = dict[Expr, Expr]  # of variables, of the elements of small arrays, and of counters
@@ -184,11 +185,13 @@ class Effects:
     def _kernel(self, kernel: Kernel, scope: Scope, mask: Mask, values: Values) -> None:
         target = kernel.target
         if target and target.node not in self._memories:
-            for point in product(*[map(build.const, range(bounds(extent(loop))[1])) for loop in kernel.loops]):
+            if any(extent(loop).op is not Op.CONST for loop in kernel.loops):
+                raise NotLiftableError(_PICKS)
+            for point in product(*[map(build.const, range(extent(loop).value)) for loop in kernel.loops]):
                 at = values | dict(zip(kernel.loops, point, strict=True))
                 coords = tuple(self._value(coord, scope, mask, at) for coord in target.args)
-                if any(size.op is not Op.CONST for size in (*coords, *map(extent, kernel.loops))):
-                    raise NotLiftableError("it picks where to write in an array that a pass makes")
+                if any(coord.op is not Op.CONST for coord in coords):
+                    raise NotLiftableError(_PICKS)
                 place = target.node.read(coords) if coords else target
                 values[place] = self._value(kernel.combined(target), scope, mask, at)
             return

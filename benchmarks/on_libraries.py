@@ -1,6 +1,6 @@
 """`ix.jit` on other libraries' functions, unchanged: whether it agrees with the plain call, and how much faster it is.
 
-python benchmarks/on_libraries.py [--sizes N ...] [--report] [PART_OF_A_NAME ...]
+python benchmarks/on_libraries.py [--sizes N ...] [--report] [--cache FOLDER] [PART_OF_A_NAME ...]
 """
 
 import argparse
@@ -74,12 +74,14 @@ def main():
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--budget", type=float, default=0.02, help="seconds for each turn")
     parser.add_argument("--report", action="store_true", help="print what stayed in Python")
+    parser.add_argument("--cache", help="a disk cache to keep, so that a second run shows what a later process takes")
     options, rows = parser.parse_intermixed_args(), []
     warnings.simplefilter("ignore")
     print(f"| Function | {' | '.join(f'{size:,}' for size in options.sizes)} | First call | Whole |")
     for name in FUNCTIONS:
         if not options.parts or any(part in name for part in options.parts):
-            with tempfile.TemporaryDirectory() as os.environ["INDEXFUSE_CACHE_DIR"]:
+            with tempfile.TemporaryDirectory() as empty:
+                os.environ["INDEXFUSE_CACHE_DIR"] = options.cache or empty
                 rights, gains, firsts, (*_, jitted) = zip(
                     *[measure(name, n, options.budget) for n in options.sizes], strict=True
                 )
@@ -98,7 +100,7 @@ def main():
     print(f"{sum(rights)} of {len(rows)} agree. Geometric mean {statistics.geometric_mean(every):.2f}", end=" ")
     print(f"({', '.join(f'{statistics.geometric_mean(column):.2f}' for column in by_size)} by size).")
     print(f"Lowest {min(every):.2f}; {sum(gain < 0.9 for gain in every)} of {len(every)} are under 0.9.")
-    print(f"A first call adds {statistics.median(firsts):.2f} s at the median, and {max(firsts):.2f} s at most.")
+    print(f"A first call adds {statistics.median(firsts):.3f} s at the median, and {max(firsts):.2f} s at most.")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Nest:
     column: Expr | None = None
     unrolled: bool = False  # the points of a width are scalars, one after another
     overlaps: bool = False  # the last vector may redo points of the one before, instead of leaving a tail
-    pads: bool = False  # with `overlaps`: a row that is shorter than the vector is padded, so there is no scalar code
+    pads: bool = False  # a short row is padded to a vector and a long one overlaps, so there is no scalar code
     reduction_widths: tuple[tuple[Expr, tuple[int, ...]], ...] = ()  # of those with vectors along their own last loop
     # For a scatter: a coordinate of the target and its axis's size. Each thread takes the points in its own range.
     owned: tuple[Expr, Expr] | None = None
@@ -192,7 +192,9 @@ def _is_small(exprs: Sequence[Expr], loop: Expr) -> bool:
 def _reduction_widths(reduction: Expr, target: Target) -> tuple[int, ...]:
     """A reduction's vector widths. A picked row is read in one step, since a short loop misleads prefetching."""
     body, loop = reduction.args[:2], reduction.args[-1]
-    if _sets_a_length(loop, body) or (loop.value == OF_CHUNKS and not reduction.variables):
+    if _sets_a_length(loop, body):
+        return ()
+    if loop.value == OF_CHUNKS and not reduction.variables:
         return ()  # there is one result of a chunk for thousands of elements, so vectors would only lengthen the code
     if condition := settles(reduction) or counts(reduction):  # only that is a vector, and it is used as bits
         return _width((condition,), loop, target, 4), _width((condition,), loop, target, 1) // 2
@@ -233,7 +235,7 @@ def _vectorised(nest: Nest, target: Target) -> Nest:
         return _unrolled(nest)  # packing lanes just to store them would add work
     widths = _row_widths(nest, exprs, across, target)
     if _can_pad(kernel, exprs, target):
-        return replace(nest, row=last, widths=widths[:1], overlaps=True, pads=True)
+        return replace(nest, row=last, widths=widths[:1], pads=True)
     return replace(nest, row=last, widths=widths, overlaps=_is_idempotent(kernel))
 
 

@@ -152,8 +152,8 @@ def _accumulate(
         function.range(start, stop, run)
         if has_runs
         else function.when(function.binary("icmp slt", start, stop), guarded=False)
-    ) as position:
-        first = position or start
+    ) as run_start:
+        first = run_start or start
         is_chain = build.keeps_order(expr)
         part = total.running if is_chain else Variable(function, values.spread(identity, span))
         end = function.intrinsic("smin", function.binary("add", first, constant(run)), stop) if has_runs else stop

@@ -209,9 +209,8 @@ class Values:
             return self._fallback(expr)
         if op is Op.AGAIN:
             return self.of(expr.args[0])._replace(level=function.depth)
-        tile = self.tile
-        span = tile.span(expr)
-        args = [self._widen(self.of(arg), tile.span(arg), span) for arg in expr.args]
+        span = self.tile.span(expr)
+        args = [self.spread(arg, span) for arg in expr.args]
         if op is Op.SELECT:
             return function.select(*args)
         if op is Op.CAST:

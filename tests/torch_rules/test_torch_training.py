@@ -318,3 +318,39 @@ def test_what_cannot_be_followed_runs_between_regions(name):
         outcomes.append((result, [p.grad for p in call.parameters()], call.state_dict()))
     torch.testing.assert_close(*outcomes, **{"rtol": 2e-2, "atol": 1e-3} if name == "autocast" else {})
     assert "compiled |     return torch.zeros_like" in str(jitted.report())
+
+
+@pytest.mark.parametrize(
+    "write", [torch.relu_, lambda h: h.mul_(3), torch.no_grad()(torch.Tensor.neg_)], ids=["relu", "scale", "unseen"]
+)
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_later_line_may_write_what_a_region_has_read(write, needs_grad):
+    def program(x, w):
+        h = x.clone()
+        print(end="")
+        y = torch.where(h > 0, (h + w) * (w - 1), w)
+        print(end="")
+        write(h)
+        return y + h
+
+    jitted = ix.jit(program, strict=False)
+    for _ in range(2):
+        assert not check_torch(jitted, numbered(40).sin().requires_grad_(needs_grad), leaf(40))
+    assert "compiled |     y = " in str(jitted.report())
+
+
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_region_copies_no_parameter_and_no_tensor_that_it_reads_a_row_of(needs_grad):
+    def program(x, w):
+        h = w
+        for t in range(len(x)):
+            print(end="")
+            h = (x.T[:, t] * w + h).tanh() * 2 + 1
+        return h
+
+    x, w, saved = numbered(6, 40).requires_grad_(needs_grad).sin(), leaf(40), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        (jitted := ix.jit(program, strict=False))(x, w)
+    assert "compiled |         h = " in str(jitted.report())
+    assert {t.data_ptr() for t in saved if t.numel() == x.numel()} == {x.data_ptr()}
+    assert sum(t is w for t in saved) >= len(x)

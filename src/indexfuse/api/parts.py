@@ -148,7 +148,7 @@ class _Part(Tolerant):
         self._splits, self._statements, self._loop_notes = splits, statements, splits.loop_notes
 
     def _request(self, args: Args) -> Request:
-        return replace(super()._request(args), allowance=self._splits.allowance, max_objects=_MAX_OBJECTS)
+        return replace(super()._request(args), is_part=True, allowance=self._splits.allowance, max_objects=_MAX_OBJECTS)
 
     def _grow(self, args: Args, kwargs: Keywords, misses: int, branches: Branches | None) -> Binder | None:
         splits = self._splits

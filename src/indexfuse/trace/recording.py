@@ -40,6 +40,7 @@ class Request:
     prefers_unrolling: bool = False  # a compiled loop has met a number that only Python can hold
     # The rest is for a call that Python can take over. `print`, long loops and the like are then left to it.
     is_tolerant: bool = False
+    is_part: bool = False  # of a split function, whose later lines may write what this reads
     may_rerun: bool = False  # even once it has started, so a branch on contents can be guessed
     branches: tuple[bool, ...] = ()  # the sides to take at the first such branches
     unstable: frozenset[str] = frozenset()  # lines whose guards have failed too often

@@ -81,6 +81,11 @@ class Session:
             return bool(self.tensors[given[0]].value.requires_grad)
         return bool(active_parts(array.element(), self.active()))
 
+    def is_protected(self, lookup: int) -> bool:
+        """Whether autograd forbids a write to the tensor."""
+        is_source = lookup in self.sources.values()
+        return is_source and bool(current().capture.observe(_is_leaf_or_its_view, self.tensors[lookup]))
+
     def note_write(self, target: TracedArray) -> None:
         if not (self.sources or current().leaves):
             return
@@ -89,8 +94,7 @@ class Session:
             self._untracked.setdefault(owner, owner.node)
             return
         self.tracked_writes.add(owner)
-        found = self.tensors[self.sources[owner.argument]] if owner.argument in self.sources else None
-        if found and current().capture.observe(_is_leaf_or_its_view, found):
+        if owner.argument in self.sources and self.is_protected(self.sources[owner.argument]):
             raise RuntimeError(
                 "a leaf Variable that requires grad, or a view of one, is used in an in-place operation."
             )

@@ -339,18 +339,79 @@ def test_a_later_line_may_write_what_a_region_has_read(write, needs_grad):
     assert "compiled |     y = " in str(jitted.report())
 
 
+def recurrence(x, i):
+    out = torch.zeros_like(x)
+    for k in range(1, len(x)):
+        h = (out[k - 1] + x[k]).tanh() * 2 + 1
+        print(end="")
+        out[k] = h
+    return out
+
+
+def gate(x, i):
+    h = x * 1
+    print(end="")
+    y = (h[:, :20] + 1).sigmoid() * (h[:, 20:] + 1).tanh()
+    print(end="")
+    return y.sum() + h.relu_().sum()
+
+
+def gather_then_write(x, i):
+    h = x * 1
+    print(end="")
+    y = (h[i] * 2 + 1).tanh() * 2
+    print(end="")
+    return y.sum() + h.mul_(3).sum()
+
+
+def write_through_numpy(x, i):
+    h = x * 1
+    print(end="")
+    y = (h[0] * 2 + 1).tanh() * 2
+    print(end="")
+    h.detach().numpy()[:] = 0
+    return y
+
+
+@pytest.mark.parametrize("program", [recurrence, gate, gather_then_write, write_through_numpy])
+@pytest.mark.parametrize("counts", [(3, 20), (20, 3)])
+def test_a_later_line_may_write_what_a_region_has_read_a_part_of(program, counts):
+    jitted = ix.jit(program, strict=False)
+    for count in counts:
+        assert not check_torch(jitted, numbered(6, 40).sin().requires_grad_(), torch.arange(count) % 6)
+
+
 @pytest.mark.parametrize("needs_grad", [True, False])
-def test_a_region_copies_no_parameter_and_no_tensor_that_it_reads_a_row_of(needs_grad):
+def test_a_loop_of_regions_copies_no_parameter_and_an_unchanged_tensor_once(needs_grad):
     def program(x, w):
         h = w
-        for t in range(len(x)):
+        for _ in range(6):
             print(end="")
-            h = (x.T[:, t] * w + h).tanh() * 2 + 1
+            h = ((x * h).sum(0) * w).tanh() * 2 + 1
         return h
 
     x, w, saved = numbered(6, 40).requires_grad_(needs_grad).sin(), leaf(40), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         (jitted := ix.jit(program, strict=False))(x, w)
     assert "compiled |         h = " in str(jitted.report())
-    assert {t.data_ptr() for t in saved if t.numel() == x.numel()} == {x.data_ptr()}
-    assert sum(t is w for t in saved) >= len(x)
+    assert len({t.data_ptr() for t in saved if t.shape == x.shape}) == 1
+    assert sum(t is w for t in saved) >= 6
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda x, w: x.add_(1), lambda x, w: x.data.add_(1), lambda x, w: x.add_(w - w.detach())],
+    ids=["seen", "unseen", "equal"],
+)
+def test_regions_share_no_copy_of_a_tensor_that_has_changed(write):
+    def program(x, w):
+        x, h = x.clone(), w
+        for _ in range(4):
+            print(end="")
+            h = (x + h).sin() * 2 + 1
+            print(end="")
+            write(x, w)
+        return h
+
+    assert not check_torch(jitted := ix.jit(program, strict=False), numbered(40).sin(), leaf(40))
+    assert "compiled |         h = " in str(jitted.report())

@@ -34,6 +34,7 @@ _MAX_OBJECTS = 1000  # that a part finds on each call
 _MAX_TRACES = 400
 _MAX_COMPILED_NODES = 1200
 _MAX_DEPTH = 8
+_NO_SOURCE = "Its source is not at hand, so it runs in Python as a whole. Define it in a file or a notebook."
 _SPENT = "The function has more to compile than is done at once. Put ix.jit on its helpers too."
 
 
@@ -63,9 +64,7 @@ class Splits:
         if function is None:
             return as_it_is
         source = source_of(function.__code__, function.__globals__)
-        problem = (
-            steps.problem_with(source) if source else "Its source is not at hand, so it runs in Python as a whole."
-        )
+        problem = steps.problem_with(source) if source else _NO_SOURCE
         self._on_change()
         if source is None or problem:
             if caller is None or caller.owner.scope is function.__globals__:

@@ -1,8 +1,9 @@
 """A jitted call as a node of autograd's graph. It saves its inputs and its costly intermediates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -15,6 +16,18 @@ from indexfuse.trace.replay import Replay
 
 Tensors = Sequence[torch.Tensor | None]
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # by `is_grads_batched`, or `jacobian(vectorize=True)`
+_snapshots: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()  # those that a graph still holds
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy for a backward pass. The passes of a loop share one for as long as the tensor is unchanged."""
+    if tensor.is_inference() or not tensor.is_cpu:  # it has no version, or comparing would wait for the device
+        return tensor.clone()
+    key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor._version, tensor.grad_fn, tensor.output_nr
+    copy = _snapshots.get(key)
+    if copy is None or not torch.equal(copy, tensor):  # a write through `.data` or NumPy leaves the version as it was
+        _snapshots[key] = copy = tensor.clone()
+    return copy
 
 
 class Backward:

@@ -6,8 +6,8 @@ puts it in place.
 """
 
 import operator
+from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from indexfuse.ir.graph import Input, LibraryCall, Map, Node, Order, Scatter
 from indexfuse.ir.operations import Op
 from indexfuse.ir.polynomial import multiply_all
 from indexfuse.ir.signature import Make, Output
-from indexfuse.libraries.torch.autograd import Backward
+from indexfuse.libraries.torch.autograd import Backward, snapshot
 from indexfuse.libraries.torch.session import session
 from indexfuse.libraries.torch.tensor import Size, TracedTensor
 from indexfuse.trace.array import NumpyDType, TracedArray
@@ -33,6 +33,7 @@ from indexfuse.trace.storage import Storage
 from indexfuse.transform.derivatives import without_detached
 from indexfuse.transform.residuals import Residuals
 
+Keeper = Callable[[torch.Tensor], torch.Tensor]  # gives the copy of an input that the backward pass reads
 _MAX_COPIED_BYTES = 32 << 10
 
 
@@ -68,12 +69,14 @@ def _is_update(node: Node, argument: Node | None) -> bool:
     return isinstance(node, Scatter) and (node.base is argument or _is_update(node.base, argument))
 
 
-def _cheap_to_copy() -> set[int]:
-    """The tensors no larger than one that eager PyTorch makes. A loop that reads `x[t]` must not copy `x` each pass."""
-    recording = current()
-    sizes = [multiply_all(node.shape) for node in recording.graph.nodes if not isinstance(node, Input)]
-    largest = max((recording.guards.example(size) for size in sizes if can_decide(size)), default=0)
-    return {k for k, found in session().tensors.items() if found.value.numel() <= largest}
+def _ensure_cheap_to_copy(tensor: TracedArray, computed: list[Node]) -> None:
+    """No larger than a tensor that eager PyTorch makes. A loop that reads `x[t]` must not copy `x` each pass."""
+    sizes = filter(can_decide, dict.fromkeys(multiply_all(node.shape) for node in computed))
+    if not decide(build.any_of(*[build.less_equal(multiply_all(tensor.sizes), size) for size in sizes])):
+        refuse(
+            "The backward pass would read a small part of a tensor again, and a later line may write that tensor",
+            "Make the function compile whole",
+        )
 
 
 class TensorResults(Results):
@@ -162,9 +165,15 @@ class TensorResults(Results):
         ends = {key: node for key, (node, _) in self._new.items() if key not in written.values()}
         ends = {key: node for key, node in (ends | {s: s.node for s in tracked}).items() if node in active}
         overwritten: set[Node] = {storage.argument for storage in unseen.values() if storage.argument}
-        exposed = _cheap_to_copy() if current().request.is_part else set()  # to writes by the function's later lines
+        computed = [node for node in current().graph.nodes if not isinstance(node, Input)]
         needs = residuals(list(ends.values()), list(state.sources), active, overwritten, state.clones)
         copied = {k: storage for k, storage in written.items() if k not in unseen or storage.argument in needs.read}
+        keepers: dict[int, Keeper] = dict.fromkeys(copied, torch.clone)
+        for lookup in state.tensors if current().request.is_part else ():  # later lines of the function may write them
+            tensor = capture.arrays[lookup]
+            if tensor.window.storage.argument in needs.read and lookup not in copied and not state.is_protected(lookup):
+                _ensure_cheap_to_copy(tensor, computed)
+                keepers[lookup] = snapshot
         self._increment_versions([k for k in written if k not in copied])
         for storage in written.values():
             if storage not in copied.values() and _is_update(new := _uncopied(storage.node), storage.argument):
@@ -172,7 +181,7 @@ class TensorResults(Results):
         for lookup, storage in copied.items():
             self._make(storage, storage.node, capture.arrays[lookup].dtype, None)
         if ends:
-            self._attach(ends, needs, active, set(copied), exposed)
+            self._attach(ends, needs, active, keepers)
         for lookup, storage in copied.items():
             if storage.node is not storage.argument:
                 copy = torch.Tensor.copy_ if storage in tracked else torch.no_grad()(torch.Tensor.copy_)
@@ -181,7 +190,7 @@ class TensorResults(Results):
             capture.lookups[lookup] = capture.lookups[lookup]._replace(written=True)
 
     def _attach(
-        self, ends: dict[object, Node], needs: Residuals, active: set[Node], copied: set[int], exposed: set[int]
+        self, ends: dict[object, Node], needs: Residuals, active: set[Node], keepers: dict[int, Keeper]
     ) -> None:
         capture, progress = self._capture, current().progress
         progress.gradient_ends = [progress.origin(node.number)[1] for node in ends.values()]
@@ -192,8 +201,7 @@ class TensorResults(Results):
             next(k for k, word in capture.addresses.items() if word == node.buffer.number) for node in replay.inputs
         ]
         is_read = [capture.arrays[k].window.storage.argument in needs.read for k in lookups]
-        cloned = copied | {k for k in compress(lookups, is_read) if k in exposed and not session().is_protected(k)}
-        inputs = [self._apply(torch.clone, self._found(k)) if k in cloned else self._found(k) for k in lookups]
+        inputs = [self._apply(keepers[k], self._found(k)) if k in keepers else self._found(k) for k in lookups]
         results = self._add(Output(Make.CALL, tuple, parts=tuple(self._new[key][1] for key in (*ends, *needs.saved))))
         backward = Backward(replay, is_read, [node in active for node in needs.saved], current().request.jit)
         recorded = self._apply(backward.record, self._numbers(replay.numbers), results, *inputs)

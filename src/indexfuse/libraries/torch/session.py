@@ -82,7 +82,7 @@ class Session:
         return bool(active_parts(array.element(), self.active()))
 
     def is_protected(self, lookup: int) -> bool:
-        """Whether autograd forbids a write to the tensor."""
+        """Whether autograd forbids a write to the tensor, outside `torch.no_grad()`."""
         is_source = lookup in self.sources.values()
         return is_source and bool(current().capture.observe(_is_leaf_or_its_view, self.tensors[lookup]))
 

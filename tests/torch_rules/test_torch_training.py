@@ -415,3 +415,17 @@ def test_regions_share_no_copy_of_a_tensor_that_has_changed(write):
 
     assert not check_torch(jitted := ix.jit(program, strict=False), numbered(40).sin(), leaf(40))
     assert "compiled |         h = " in str(jitted.report())
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, m: x.floor()[m],
+        lambda x, m: (x.sign().masked_select(m), x * 2),
+        lambda x, m: x.round().repeat_interleave(m + 1),
+        lambda x, m: x.ceil()[x > 0],
+    ],
+    ids=["mask", "beside another", "repeat", "own mask"],
+)
+def test_a_result_with_a_gradient_of_zero_may_have_a_size_from_contents(program):
+    assert not check_torch(ix.jit(program, strict=True), leaf(9), torch.arange(9) % 3 == 0)

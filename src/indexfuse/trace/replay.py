@@ -127,4 +127,5 @@ def residuals(
         needed = [g for g in pull_back(recording.graph, recording.guards.are_equal, sources, seeds) if g]
     except NotDifferentiableError:  # which the backward pass reports
         needed = list(ends)
+    needed += leaves  # the size of a cotangent is checked even if it has no effect, and may come from a mask
     return residuals_of(_leading_to(needed).pruned(), forward, active, overwritten, _volatile(forward, clones))

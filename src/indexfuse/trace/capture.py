@@ -84,7 +84,7 @@ def _is_key(value: object) -> bool:
 
 def limit_objects(count: int) -> None:
     if count > (most := current().request.max_objects):
-        refuse(f"The call holds more than {most} Python objects", "Pass long lists as ndarrays")
+        refuse(f"The call holds more than {most} Python objects", "If a long list holds them, make it an ndarray")
 
 
 class Capture:

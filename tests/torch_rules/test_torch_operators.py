@@ -1,11 +1,13 @@
 """The table of operators against eager PyTorch, with gradients; modules; and what a call must notice."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 from compare import note
-from compare_torch import check_torch, expressions, numbered
+from compare_torch import check_torch, expressions, function_of, numbered
 
 import indexfuse as ix
 
@@ -90,6 +92,19 @@ def test_operators(kind):
         with note(expression):
             args = _arguments(*((18, 20) if number % 2 or "@" in expression else (3, 4)))
             check_torch(_function(expression, ix), *args, reference=_function(expression, type("Eager", (), EAGER)))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    expressions("""x.index_add(-1, i, v); x.index_reduce(0, i, v, "amax"); x.index_copy(0, i, v); x.index_fill(0, i, v)
+        x.index_put((i,), v); x.index_put((x.ne(99),), v)"""),
+)
+def test_values_of_any_rank_are_taken_or_refused_as_in_pytorch(expression):
+    jitted = ix.jit(function_of("x, i, v", expression), strict=True)
+    for target, count, values in product([(), (3,), (3, 2)], [1, 2], [(), (1,), (1, 1), (2, 2)]):
+        with note(f"{target}, {count}, {values}"):
+            index = torch.arange(count) * bool(target)
+            check_torch(jitted, numbered(*target), index, numbered(*values), gradients=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.bool], ids=str)

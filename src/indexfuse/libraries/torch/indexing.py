@@ -134,10 +134,21 @@ def scalar_as(value: Operand, dtype: NumpyDType) -> TracedArray:
 def index_put(
     input: TracedArray, indices: Indices, values: TracedArray, accumulate: bool = False, unsafe: bool = False
 ) -> None:
+    if len(indices) > input.ndim:  # a mask with no dimensions counts too
+        raise IndexError(f"too many indices for tensor of dimension {input.ndim} (got {len(indices)})")
+    _put(input, indices, values, accumulate)
+
+
+def _put(
+    input: TracedArray, indices: Indices, values: TracedArray, accumulate: bool = False, *, drops_ones: bool = False
+) -> None:
+    """With `drops_ones`, the values may have extra leading axes of size 1."""
     selection, given = _select(input, indices), [item for item in indices if item is not None]
     is_masked_fill = len(given) == 1 and given[0].dtype.name in ("bool", "uint8") and not accumulate
+    is_one_value = build.equal(integer_value(values.size), 1) if is_masked_fill else build.FALSE
+    if values.ndim > len(selection.access.shape) and not drops_ones:
+        ensure(is_one_value, RuntimeError, "shape mismatch: the values have more dimensions than the indexing result")
     if values.dtype != input.dtype:
-        is_one_value = build.equal(integer_value(values.size), 1) if is_masked_fill else build.FALSE
         message = f"Index put requires the source and destination dtypes match, got {values.dtype} and {input.dtype}"
         ensure(is_one_value, RuntimeError, message)
     element = assigned_element(cast(values, input.dtype), selection.access.shape)
@@ -155,6 +166,6 @@ def set_item(input: TracedArray, key: object, value: object) -> None:
     view, indices = _split(input, key)
     if indices and key is not True:
         refuse_expanded(view)
-        index_put(writable(view), indices, values)
+        _put(writable(view), indices, values, drops_ones=True)
     else:
         writable(view)[...] = values

@@ -156,19 +156,23 @@ update("scatter_add")(lambda input, dim, index, src: scatter_reduce(input, dim, 
 
 
 def _slices_of(
-    input: TracedArray, dim: int, index: TracedArray, source: TracedArray, count_error: type[Exception]
+    input: TracedArray, dim: int, index: TracedArray, source: TracedArray, *, copies: bool = False
 ) -> tuple[TracedArray, Access, Expr]:
     """The target, the slices of it that the index lists, and the source's element at each of their points."""
     target, axis, listed = _with_an_axis(input), dim_of(input, dim), _vector(index)
-    source = _same_dtype(input, source)
+    slices = _same_dtype(input, source)
     selection = resolve(target.sizes, along(axis, listed), wraps=False)
-    if source.ndim != target.ndim:
-        raise count_error("The source must have as many dimensions as the tensor")
-    for k, (own, size) in enumerate(zip(source.sizes, selection.access.shape, strict=True)):
-        error = count_error if k == axis else RuntimeError
-        ensure_equal(own, size, error, f"The source has size {{0}} at dimension {k}, where {{1}} is expected")
+    if not source.ndim and (copies or not axis):
+        ensure_equal(listed.sizes[0], build.ONE, IndexError, "A source with no dimensions takes one index, not {0}")
+    if (slices.ndim != target.ndim) if copies else (source.ndim != input.ndim):
+        error = IndexError if copies and source.ndim and input.ndim else RuntimeError
+        raise error("The source must have as many dimensions as the tensor")
+    for k in sorted(range(target.ndim), key=lambda k: k == axis):  # PyTorch counts the indices last
+        message = f"The source has size {{0}} at dimension {k}, where {{1}} is expected"
+        error = IndexError if copies and k == axis else RuntimeError
+        ensure_equal(slices.sizes[k], selection.access.shape[k], error, message)
     selection.check()
-    return target, selection.access, source.window.read(build.axes(selection.access.shape))
+    return target, selection.access, slices.window.read(build.axes(selection.access.shape))
 
 
 @update("index_reduce")
@@ -181,7 +185,7 @@ def index_reduce(
     *,
     include_self: bool = True,
 ) -> None:
-    slices = _slices_of(input, dim, index, source, RuntimeError if reduce else IndexError)
+    slices = _slices_of(input, dim, index, source, copies=not reduce)
     _reduce_into(*slices, reduce, include_self, rounds_once=False)
 
 
@@ -191,7 +195,7 @@ def index_add(input: TracedArray, dim: int, index: TracedArray, source: TracedAr
     # In these cases PyTorch hands it to scatter_add.
     is_scatter = input.ndim > 1 and dim_of(input, dim) in (0, input.ndim - 1) and index.dtype == np.int64
     rounds_once = is_scatter and scalar_type(input.dtype).is_half and bool(alpha == 1)
-    _reduce_into(*_slices_of(input, dim, index, scaled[...], RuntimeError), "sum", True, rounds_once)
+    _reduce_into(*_slices_of(input, dim, index, scaled[...]), "sum", True, rounds_once)
 
 
 update("index_copy")(lambda input, dim, index, source: index_reduce(input, dim, index, source, None))
@@ -199,6 +203,8 @@ update("index_copy")(lambda input, dim, index, source: index_reduce(input, dim, 
 
 @update("index_fill")
 def index_fill(input: TracedArray, dim: int, index: TracedArray, value: Operand) -> None:
+    if isinstance(value, TracedArray) and value.ndim:
+        raise RuntimeError(f"index_fill_ takes a value with no dimensions, but it has {value.ndim}")
     _with_an_axis(input)[along(dim_of(input, dim), _vector(index))] = scalar_as(value, input.dtype)
 
 

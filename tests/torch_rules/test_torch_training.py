@@ -374,11 +374,58 @@ def write_through_numpy(x, i):
 
 
 @pytest.mark.parametrize("program", [recurrence, gate, gather_then_write, write_through_numpy])
-@pytest.mark.parametrize("counts", [(3, 20), (20, 3)])
-def test_a_later_line_may_write_what_a_region_has_read_a_part_of(program, counts):
+@pytest.mark.parametrize("sizes", [[(6, 3), (300, 3), (300, 400)], [(300, 400), (300, 3)]])
+def test_a_later_line_may_write_what_a_region_has_read_a_part_of(program, sizes):
     jitted = ix.jit(program, strict=False)
-    for count in counts:
-        assert not check_torch(jitted, numbered(6, 40).sin().requires_grad_(), torch.arange(count) % 6)
+    for rows, count in sizes:
+        x = numbered(rows, 40).double().sin().requires_grad_()
+        assert not check_torch(jitted, x, torch.arange(count) % rows)
+
+
+def saved_bytes(function, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()) or t, lambda t: t):
+        function(*args)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in saved}.values())
+
+
+def write_a_row(out, x, w, t):
+    out[t] = (out[t - 1] + x[t] * w).tanh()
+
+
+def writes_rows(x, w, step=write_a_row):
+    out = torch.zeros_like(x)
+    for t in range(1, len(x)):
+        step(out, x, w, t)
+    return out
+
+
+def reads_rows_of_a_view(x, w):
+    h = w
+    for t in range(len(x)):
+        print(end="")
+        h = (x.reshape(-1, 8, 8).transpose(1, 2)[t].flatten() * w + h).tanh()
+        x[t] = 0
+    return h
+
+
+def reads_a_nan(x, w):
+    h, x[0, 0] = w, torch.nan
+    for _ in range(20):
+        print(end="")
+        h = ((x * h).sum(0) * w).tanh()
+    return h
+
+
+@pytest.mark.filterwarnings("ignore::indexfuse.NotCompiledWarning")
+@pytest.mark.parametrize("program", [writes_rows, reads_rows_of_a_view, reads_a_nan, None])
+def test_the_passes_of_a_loop_do_not_each_save_a_whole_tensor(program):
+    x, w = numbered(400, 64).sin(), leaf(64)
+    if program:
+        ours = saved_bytes(ix.jit(program, strict=False), x.clone(), w)
+    else:
+        ours = saved_bytes(writes_rows, x.clone(), w, ix.jit(write_a_row, strict=False))
+    assert 0 < ours < 8 * x.nbytes
 
 
 @pytest.mark.parametrize("needs_grad", [True, False])

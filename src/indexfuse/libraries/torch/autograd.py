@@ -25,7 +25,8 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
     key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor._version, tensor.grad_fn, tensor.output_nr
     copy = _snapshots.get(key)
-    if copy is None or not torch.equal(copy, tensor):  # a write through `.data` or NumPy leaves the version as it was
+    bits = getattr(torch, f"int{8 * tensor.itemsize}")  # so that a NaN equals itself
+    if copy is None or not copy.view(bits).equal(tensor.view(bits)):  # `.data` and NumPy leave the version as it was
         _snapshots[key] = copy = tensor.clone()
     return copy
 

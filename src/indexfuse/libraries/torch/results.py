@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from indexfuse.ir import build
-from indexfuse.ir.expr import Expr
+from indexfuse.ir.expr import Expr, find
 from indexfuse.ir.graph import Input, LibraryCall, Map, Node, Order, Scatter
 from indexfuse.ir.operations import Op
 from indexfuse.ir.polynomial import multiply_all
@@ -69,13 +69,21 @@ def _is_update(node: Node, argument: Node | None) -> bool:
     return isinstance(node, Scatter) and (node.base is argument or _is_update(node.base, argument))
 
 
-def _ensure_cheap_to_copy(tensor: TracedArray, computed: list[Node]) -> None:
-    """No larger than a tensor that eager PyTorch makes. A loop that reads `x[t]` must not copy `x` each pass."""
-    sizes = filter(can_decide, dict.fromkeys(multiply_all(node.shape) for node in computed))
-    if not decide(build.any_of(*[build.less_equal(multiply_all(tensor.sizes), size) for size in sizes])):
+def _is_work(node: Node) -> bool:
+    """Whether eager PyTorch would visit each point of its domain. It does not for a view."""
+    if type(node) is Map and node not in session().clones and (body := without_detached(node.body)).op is Op.READ:
+        return bool(find(body.args, Op.READ))
+    return not isinstance(node, Input)
+
+
+def _ensure_cheap_to_copy(tensor: TracedArray, work: list[Node]) -> None:
+    """A loop that reads or writes `x[t]` must not copy `x` in each pass."""
+    sizes = filter(can_decide, dict.fromkeys(multiply_all(node.domain) for node in work))
+    limits = build.const(_MAX_COPIED_BYTES // tensor.dtype.itemsize), *sizes
+    if not decide(build.any_of(*[build.less_equal(multiply_all(tensor.sizes), limit) for limit in limits])):
         refuse(
-            "The backward pass would read a small part of a tensor again, and a later line may write that tensor",
-            "Make the function compile whole",
+            "Autograd would need a copy of a tensor, and that would cost more than these lines do",
+            "If they read or write a part of it, loop with `for row in x` and stack the results afterwards",
         )
 
 
@@ -165,15 +173,16 @@ class TensorResults(Results):
         ends = {key: node for key, (node, _) in self._new.items() if key not in written.values()}
         ends = {key: node for key, node in (ends | {s: s.node for s in tracked}).items() if node in active}
         overwritten: set[Node] = {storage.argument for storage in unseen.values() if storage.argument}
-        computed = [node for node in current().graph.nodes if not isinstance(node, Input)]
+        work = list(filter(_is_work, current().graph.nodes))
         needs = residuals(list(ends.values()), list(state.sources), active, overwritten, state.clones)
         copied = {k: storage for k, storage in written.items() if k not in unseen or storage.argument in needs.read}
         keepers: dict[int, Keeper] = dict.fromkeys(copied, torch.clone)
         for lookup in state.tensors if current().request.is_part else ():  # later lines of the function may write them
-            tensor = capture.arrays[lookup]
-            if tensor.window.storage.argument in needs.read and lookup not in copied and not state.is_protected(lookup):
-                _ensure_cheap_to_copy(tensor, computed)
+            is_read = capture.arrays[lookup].window.storage.argument in needs.read
+            if is_read and lookup not in copied and not state.is_protected(lookup):
                 keepers[lookup] = snapshot
+        for lookup in keepers if current().request.is_tolerant else ():
+            _ensure_cheap_to_copy(capture.arrays[lookup], work)
         self._increment_versions([k for k in written if k not in copied])
         for storage in written.values():
             if storage not in copied.values() and _is_update(new := _uncopied(storage.node), storage.argument):

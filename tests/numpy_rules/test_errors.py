@@ -156,6 +156,9 @@ def _endless(x):
         x = x + 1
 
 
+_FOREIGN_UFUNC = np.frompyfunc(abs, 1, 1)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -166,6 +169,7 @@ def _endless(x):
         (_endless, "more than 20000"),
         (lambda x: x.flat[True], "must be a 1-D array"),
         (lambda x: x.tolist(), "tolist is not supported"),
+        (lambda x: _FOREIGN_UFUNC(x), r"^abs \(vectorized\) is not supported"),
         (lambda x: x.astype(object), "object is not supported"),
         (lambda x: np.zeros(3, like=x), "like"),
         (lambda x: str(x), "text"),

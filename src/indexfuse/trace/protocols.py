@@ -110,8 +110,8 @@ def name_of(original: Any) -> str:
         return f"{name_of(original[0])}.{original[1]}"
     if isinstance(original, str):
         return f"ndarray.{original}"
-    module = getattr(original, "__module__", None) or "numpy"
-    return f"{module.replace('numpy', 'np', 1)}.{original.__name__}"
+    module = getattr(original, "__module__", None)  # SciPy's ufuncs have none
+    return f"{module.replace('numpy', 'np', 1)}.{original.__name__}" if module else str(original.__name__)
 
 
 @cache

@@ -10,7 +10,12 @@ import numpy as np
 import pytest
 from compare import check
 from random_programs import as_writes, check_program
-from shared_cases import check_half_float_casts, check_large_masks, check_long_formulas_on_short_rows
+from shared_cases import (
+    check_half_float_casts,
+    check_large_masks,
+    check_long_formulas_on_short_rows,
+    check_masks_in_runs,
+)
 from workloads import WORKLOADS
 
 from indexfuse.api import pipeline
@@ -43,6 +48,7 @@ def test_other_x86_targets(chosen, monkeypatch):
     check_half_float_casts()
     for dtype in ("u1", "f4", "f8"):
         check_large_masks(0.5, dtype)
+        check_masks_in_runs(dtype)
     check_long_formulas_on_short_rows()
     assert sum(map(check_program, range(1000, 1040))) >= 38
 

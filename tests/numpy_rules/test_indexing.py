@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from compare import INTEGERS, LAYOUTS, check, laid_out, seq
-from shared_cases import KEYS, check_large_masks
+from shared_cases import KEYS, check_large_masks, check_masks_in_runs
 
 import indexfuse as ix
 
@@ -121,6 +121,11 @@ def test_ufunc_at_broadcasts_values_for_a_2d_index():
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
 def test_masks_at_sizes_that_use_threads(density, dtype):
     check_large_masks(density, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f4", "c16"])
+def test_masks_in_runs(dtype):
+    check_masks_in_runs(dtype)
 
 
 def test_masked_out_indices_are_not_checked():

@@ -45,6 +45,18 @@ def test_threads_compile_and_call_at_once():
     assert shifted.cache_info().compiles == 3
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_threads_may_write_one_array_through_disjoint_masks(dtype):
+    @ix.jit
+    def count(x, mask):
+        x[mask] += 1
+
+    x, mask = np.zeros(300_000, dtype), np.random.default_rng(0).random(300_000) < 0.5
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda own: [count(x, own) for _ in range(200)], [mask, ~mask]))
+    assert (x == 200).all()
+
+
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
 def test_the_gil_stays_off():
     assert output_of_python(PRELUDE + "fresh(1)(x, i)\nprint(sys._is_gil_enabled())") == "False\n"

@@ -38,6 +38,19 @@ def check_large_masks(density, dtype):
     check(masked, x, rng.random(x.shape) < density, values)
 
 
+def check_masks_in_runs(dtype):
+    """Vectors that are empty, full and mixed, in each layout."""
+
+    def assign(x, m, y):
+        x[m] = y[m]
+
+    rng = np.random.default_rng(0)
+    mask = rng.random(1003) < np.repeat([0, 1, 0.5, 1, 0.02], 201)[:1003]
+    x, y = rng.integers(100, size=(2, 1003, 3)).astype(dtype)
+    for view in (lambda a: a.ravel()[:1003], lambda a: a.ravel()[1002::-1], lambda a: a[:, 1], lambda a: a):
+        check(lambda x, m, y, view=view: assign(view(x), m, view(y)), x, mask, y)
+
+
 def check_half_float_casts():
     for dtype in FLOATS[:2]:
         halves = np.arange(2**16, dtype=np.uint16).view(dtype)

@@ -73,7 +73,7 @@ class Module:
 
     def text(self) -> str:
         return "\n".join(
-            [*self.definitions.values(), '!0 = !{!"branch_weights", i32 1, i32 4000}', "!1 = !{i32 1}", ""]
+            [*self.definitions.values(), '!0 = !{!"branch_weights", i32 1, i32 4000}', "!1 = !{i32 1}", "!2 = !{}", ""]
         )
 
 

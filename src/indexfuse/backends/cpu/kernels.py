@@ -232,5 +232,8 @@ class _Emitter:
             value = values.spread(store.value, span)
             if target not in self._kernel.loads():
                 values.prefetch(target, to_write=True)
-            mask = values.spread(tile.mask, span) if tile.mask else None
-            memory.store(self._function, values.place(target, span), value, mask, self._streams)
+            place = values.place(target, span)
+            if tile.mask:
+                memory.store_where(self._function, place, value, values.spread(tile.mask, span), self._target)
+            else:
+                memory.store(self._function, place, value, self._streams)

@@ -36,6 +36,13 @@ class Place:
         positions = [(offset - lowest) // itemsize for offset in self.offsets]
         return positions if max(positions) < _MAX_GAP * len(positions) else None
 
+    def order(self) -> list[int] | None:
+        """The lanes by rising address, if they lie side by side."""
+        positions = self.positions()
+        if positions is None or sorted(positions) != list(range(len(positions))):
+            return None
+        return sorted(range(len(positions)), key=positions.__getitem__)
+
     def lowest(self, function: Function) -> Value:
         return function.address(self.base, constant(min(self.offsets))) if min(self.offsets) else self.base
 
@@ -74,23 +81,41 @@ def _as_stored(function: Function, value: Value, buffer: Buffer) -> Value:
     return function.convert("zext", value, "i8") if buffer.dtype is BOOL else _swap_bytes(function, value, buffer)
 
 
-def store(function: Function, place: Place, value: Value, mask: Value | None, streams: Value | None = None) -> None:
-    """Stores a vector. A masked lane is not written, not even with its old value, as it may be another thread's."""
-    value, positions = _as_stored(function, value, place.buffer), place.positions()
-    if positions is not None and sorted(positions) == list(range(value.lanes)):
-        order = [positions.index(position) for position in range(value.lanes)]
-        value, pointer = function.shuffle(value, order), place.lowest(function)
-        if mask is None and streams and value.lanes * place.dtype.itemsize % CACHE_LINE == 0:
-            _streaming_store(function, value, pointer, streams)
-        elif mask is None:
-            function.line(f"store {value}, {pointer}, align 1")
-        else:
-            _masked_store(function, value, pointer, function.shuffle(mask, order))
+def store(function: Function, place: Place, value: Value, streams: Value | None) -> None:
+    value, order = _as_stored(function, value, place.buffer), place.order()
+    if order is None:
+        for lane in range(value.lanes):
+            function.line(f"store {function.lane(value, constant(lane))}, {place.pointer(function, lane)}, align 1")
+    elif streams and value.lanes * place.dtype.itemsize % CACHE_LINE == 0:
+        _streaming_store(function, function.shuffle(value, order), place.lowest(function), streams)
+    else:
+        function.line(f"store {function.shuffle(value, order)}, {place.lowest(function)}, align 1")
+
+
+def store_where(function: Function, place: Place, value: Value, mask: Value, target: Target) -> None:
+    """A lane outside the mask is not written, not even with its old value, as it may be another thread's."""
+    stored, order = _as_stored(function, value, place.buffer), place.order()
+    if order and place.dtype.itemsize >= target.least_masked_bytes and not target.has_slow_masked_stores:
+        _masked_store(function, function.shuffle(stored, order), place.lowest(function), function.shuffle(mask, order))
         return
+    bits, is_mixed = function.bits(mask), function.any(mask)
+    if order:  # masks often come in runs
+        is_full = function.binary("icmp eq", bits, constant(-1, bits.element))
+        is_mixed = function.binary("xor", is_mixed, is_full)
+        with function.when(is_full):
+            store(function, place, value, None)
+    with function.when(is_mixed):
+        _store_lanes(function, place, stored, bits)
+
+
+def _store_lanes(function: Function, place: Place, value: Value, bits: Value) -> None:
+    """A lane whose bit is clear goes to a spare slot, since a branch for each would be mispredicted."""
+    spare, zero = function.stack(value.element), constant(0, bits.element)
+    bits = function.here(f"freeze {bits}", bits.element)  # or LLVM takes each bit out of the vector, which is slower
     for lane in range(value.lanes):
-        text = f"store {function.lane(value, constant(lane))}, {place.pointer(function, lane)}, align 1"
-        with function.when(function.lane(mask, constant(lane))) if mask else function.scope():
-            function.line(text)
+        is_set = function.binary("icmp ne", function.binary("and", bits, constant(1 << lane, bits.element)), zero)
+        pointer = function.here(f"select {is_set}, {place.pointer(function, lane)}, {spare}, !unpredictable !2", "ptr")
+        function.line(f"store {function.lane(value, constant(lane))}, {pointer}, align 1")
 
 
 def _streaming_store(function: Function, value: Value, pointer: Value, streams: Value) -> None:

@@ -56,6 +56,11 @@ class Target:
         return 1 if self._has("avx512bw") else 4 if self.has_avx2 else math.inf
 
     @cached_property
+    def has_slow_masked_stores(self) -> bool:
+        """Before AVX-512, AMD's take longer than a store for each lane."""
+        return self.cpu.startswith("znver") and not self._has("avx512bw")
+
+    @cached_property
     def has_compress(self) -> bool:
         return self._has("avx512vbmi2")
 

@@ -83,7 +83,7 @@ def _as_stored(function: Function, value: Value, buffer: Buffer) -> Value:
 
 def store(function: Function, place: Place, value: Value, streams: Value | None) -> None:
     value, order = _as_stored(function, value, place.buffer), place.order()
-    if order is None:
+    if not order:
         for lane in range(value.lanes):
             function.line(f"store {function.lane(value, constant(lane))}, {place.pointer(function, lane)}, align 1")
     elif streams and value.lanes * place.dtype.itemsize % CACHE_LINE == 0:
@@ -94,18 +94,18 @@ def store(function: Function, place: Place, value: Value, streams: Value | None)
 
 def store_where(function: Function, place: Place, value: Value, mask: Value, target: Target) -> None:
     """A lane outside the mask is not written, not even with its old value, as it may be another thread's."""
-    stored, order = _as_stored(function, value, place.buffer), place.order()
+    value, order = _as_stored(function, value, place.buffer), place.order()
     if order and place.dtype.itemsize >= target.least_masked_bytes and not target.has_slow_masked_stores:
-        _masked_store(function, function.shuffle(stored, order), place.lowest(function), function.shuffle(mask, order))
+        _masked_store(function, function.shuffle(value, order), place.lowest(function), function.shuffle(mask, order))
         return
-    bits, is_mixed = function.bits(mask), function.any(mask)
+    bits, goes_by_lane = function.bits(mask), function.any(mask)
     if order:  # masks often come in runs
         is_full = function.binary("icmp eq", bits, constant(-1, bits.element))
-        is_mixed = function.binary("xor", is_mixed, is_full)
+        goes_by_lane = function.binary("xor", goes_by_lane, is_full)
         with function.when(is_full):
-            store(function, place, value, None)
-    with function.when(is_mixed):
-        _store_lanes(function, place, stored, bits)
+            function.line(f"store {function.shuffle(value, order)}, {place.lowest(function)}, align 1")
+    with function.when(goes_by_lane):
+        _store_lanes(function, place, value, bits)
 
 
 def _store_lanes(function: Function, place: Place, value: Value, bits: Value) -> None:

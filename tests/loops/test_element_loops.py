@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -471,3 +472,40 @@ def test_a_pass_scatters_any_number_of_elements_into_a_small_array_of_its_own():
         return total
 
     check(program, np.arange(100.0), np.arange(30) % 7 + 2)
+
+
+class _NumbasRange:
+    def __new__(cls, *args):
+        return range(*args)
+
+
+_NumbasRange.__module__, _NumbasRange.__name__ = "numba.misc.special", "prange"
+
+
+@pytest.mark.parametrize("prange", [_NumbasRange, range])
+def test_prange_is_a_range(prange):
+    numba = types.ModuleType("numba")
+    numba.prange = prange
+
+    def triangle_sums(a):
+        out = np.zeros(len(a))
+        for row in prange(len(a)):
+            for column in reversed(numba.prange(1, row)):
+                out[row] += a[row, column]
+        return out
+
+    jitted = ix.jit(triangle_sums)
+    for size in (40, 50, 60):
+        check(jitted, seq(size, size))
+    assert jitted.cache_info().compiles == 1
+
+
+def test_another_function_that_is_called_prange_keeps_its_meaning():
+    def prange(n):
+        return range(0, n, 2)
+
+    def clears(x):
+        for k in prange(len(x)):
+            x[k] = 0
+
+    assert not check(clears, np.ones(100)).error

@@ -85,7 +85,7 @@ def _described(node: ast.expr) -> ast.expr:
     if not (isinstance(node, ast.Call) and names.counts_passes(node)):
         return node
     hook = ast.copy_location(ast.Name(PASSES, ast.Load()), node)
-    arguments = node.args if getattr(node.func, "id", "") == "range" else list(map(_described, node.args))
+    arguments = node.args if names.is_range(node) else list(map(_described, node.args))
     return ast.copy_location(ast.Call(hook, [node.func, *arguments], node.keywords), node)
 
 

@@ -12,9 +12,16 @@ RETURN, BREAK, CONTINUE = ".return", ".break", ".continue"
 _EXITS: dict[type, str] = {ast.Return: RETURN, ast.Break: BREAK, ast.Continue: CONTINUE}
 
 
+def is_range(call: ast.Call) -> bool:
+    """Whether it is written as `range(n)` or as Numba's `prange(n)`."""
+    return getattr(call.func, "id", "") in ("range", "prange") or getattr(call.func, "attr", "") == "prange"
+
+
 def counts_passes(node: ast.AST) -> bool:
     """Whether it is a call such as `range(n)`, which a compiled loop looks into."""
-    return isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("range", "zip", "enumerate", "reversed")
+    return isinstance(node, ast.Call) and (
+        is_range(node) or getattr(node.func, "id", "") in ("zip", "enumerate", "reversed")
+    )
 
 
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:

@@ -16,6 +16,9 @@ from indexfuse.trace.conversion import integer_value, is_integer
 from indexfuse.trace.counters import stays_between
 from indexfuse.trace.numbers import is_huge, number
 from indexfuse.trace.recording import current, ensure, shared_node
+from indexfuse.trace.standins import real_of
+
+_PRANGE = "numba.misc.special", "prange"  # in Python, a call of it gives a range
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Call:
 
 
 def described(function: Any, /, *args: object, **kwargs: object) -> object:
-    call = Call(function, args, kwargs)
+    is_prange = isinstance(real := real_of(function), type) and (real.__module__, real.__name__) == _PRANGE
+    call = Call(function := range if is_prange else function, args, kwargs)
     return call if any(function is known for known in _KINDS) else call.made()
 
 

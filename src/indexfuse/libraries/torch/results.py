@@ -34,7 +34,8 @@ from indexfuse.transform.derivatives import without_detached
 from indexfuse.transform.residuals import Residuals
 
 Keeper = Callable[[torch.Tensor], torch.Tensor]  # gives the copy of an input that the backward pass reads
-_MAX_COPIED_BYTES = 32 << 10
+_MAX_RESIZABLE_BYTES = 32 << 10
+_MAX_CHEAP_COPY_BYTES = 32 << 10
 
 
 def tensor_of(array: np.ndarray) -> torch.Tensor:
@@ -45,7 +46,7 @@ def tensor_of(array: np.ndarray) -> torch.Tensor:
 def _result_tensor(array: np.ndarray) -> torch.Tensor:
     """PyTorch can resize only memory that it has allocated. A result moves there if the copy costs little."""
     tensor = tensor_of(array)
-    return tensor.clone() if array.nbytes <= _MAX_COPIED_BYTES else tensor
+    return tensor.clone() if array.nbytes <= _MAX_RESIZABLE_BYTES else tensor
 
 
 def _view(rank: int, base: torch.Tensor, numbers: tuple[int, ...]) -> torch.Tensor:
@@ -79,7 +80,7 @@ def _is_work(node: Node) -> bool:
 def _ensure_cheap_to_copy(tensor: TracedArray, work: list[Node]) -> None:
     """A loop that reads or writes `x[t]` must not copy `x` in each pass."""
     sizes = filter(can_decide, dict.fromkeys(multiply_all(node.domain) for node in work))
-    limits = build.const(_MAX_COPIED_BYTES // tensor.dtype.itemsize), *sizes
+    limits = build.const(_MAX_CHEAP_COPY_BYTES // tensor.dtype.itemsize), *sizes
     if not decide(build.any_of(*[build.less_equal(multiply_all(tensor.sizes), limit) for limit in limits])):
         refuse(
             "Autograd would need a copy of a tensor, and that would cost more than these lines do",

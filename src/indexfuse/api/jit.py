@@ -199,7 +199,7 @@ class Jitted(Strict[P, R], Tolerant):
             return super().report()
         summary = [f"Calls of {name} ran in Python, in whole or in part."]
         summary += ["Others compiled whole."] if any(variant.returns for variant in self._variants) else []
-        summary += [f"One ran in Python as a whole. {reason}" for reason in self._reruns]
+        summary += [f"At least one ran in Python as a whole. {reason}" for reason in self._reruns]
         if self._obstacle and not any(listing.gives(self._obstacle.reason) for listing in listings):
             summary.append(self._obstacle.reason)
         summary += [LEGEND] if listings else []

@@ -21,7 +21,7 @@ from indexfuse.regions.outlining import outlined_code
 from indexfuse.regions.sequences import Passes
 from indexfuse.regions.steps import Step, inputs_of
 from indexfuse.trace.array import TracedArray
-from indexfuse.trace.location import names_a_stand_in, was_met_by_user, was_raised_by_user
+from indexfuse.trace.location import line_of, names_a_stand_in, was_met_by_user, was_raised_by_user
 from indexfuse.trace.paths import Paths
 from indexfuse.trace.recording import assume, can_decide, current, decide, new_node
 from indexfuse.trace.refusals import REFUSALS, refuse
@@ -275,16 +275,20 @@ class Loop:
 
 
 def _fail_with(error: BaseException, has_text: bool) -> None:
-    """A plain `raise` gives the same error in the call. For any other, Python takes the call over."""
+    """A plain `raise` gives the same error in the call. For any other, Python takes the call over if it may."""
     is_raised, is_users = was_raised_by_user(error), was_met_by_user(error) and not names_a_stand_in(error)
     if not (is_raised or isinstance(error, _PYTHONS_ERRORS) or (is_users and isinstance(error, Exception))):
         raise error
     checks, text = current().checks, error.args[0] if len(error.args) == 1 else None
-    is_builtin = type(error).__module__ == "builtins"
-    if isinstance(error, Exception) and is_raised and is_builtin and type(text) is str and not has_text:
-        kind, message = type(error), text.replace("{", "{{").replace("}", "}}")
+    is_plain = type(error).__module__ == "builtins" and type(text) is str and not has_text
+    escaped, line = str(text).replace("{", "{{").replace("}", "}}"), line_of(error)
+    if is_plain and is_raised and isinstance(error, Exception):
+        kind, message, line = type(error), escaped, ""
+    elif is_plain and isinstance(error, _PYTHONS_ERRORS) and not current().request.is_tolerant:
+        kind, message = type(error), f"{escaped} (any sizes are those of the call that was compiled)"
     else:
-        kind, message = TraceError, f"A compiled loop met a {type(error).__name__}, which only Python can raise."
-    checks.sites.append(site := Site(len(checks.sites), kind, message, ""))
+        kind = TraceError
+        message = f"A compiled loop cannot raise this line's {type(error).__name__}. Test for it before the loop."
+    checks.sites.append(site := Site(len(checks.sites), kind, message, line))
     body = build.require(build.FALSE, (), site)
     checks.keep(new_node(Map, body.dtype, (), body))

@@ -48,7 +48,7 @@ class Guards:
         if not known_before_running(expr):
             self._offer_loop()
             refuse(
-                "This line needs a Python value, but the value depends on array contents",
+                "This line needs a Python value, but the value depends on array contents or on a loop's pass",
                 "Use np.where or a mask for a branch, and an array operation for a loop, or compute it outside",
             )
         return build.evaluate(expr, self._evaluated)

@@ -119,14 +119,16 @@ def names_a_stand_in(error: BaseException) -> str:
     return found[1] if found else ""
 
 
+def line_of(error: BaseException) -> str:
+    """The innermost line of the user's own that it has passed through, if any."""
+    traced = [entry for entry in entries_of(error) if isinstance(entry.tb_frame.f_globals, UserGlobals)]
+    own = [entry for entry in traced if _is_users_own(entry.tb_frame)]
+    return describe_line(own[-1].tb_frame.f_code, own[-1].tb_lineno) if own else ""
+
+
 def add_user_line(error: BaseException) -> None:
     """Puts the line at fault into the message of an error that the tracer raised on the user's behalf."""
-    line, raised_by_user = "", False
-    for entry in entries_of(error):
-        raised_by_user = isinstance(entry.tb_frame.f_globals, UserGlobals)
-        if raised_by_user and _is_users_own(entry.tb_frame):
-            line = describe_line(entry.tb_frame.f_code, entry.tb_lineno)
-    if not line or raised_by_user:
+    if not (line := line_of(error)) or was_met_by_user(error):
         return
     if len(error.args) == 1 and error.args[0] == str(error):
         error.args = (with_line(str(error), line),)

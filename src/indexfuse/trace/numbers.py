@@ -224,6 +224,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool) -> Callable[[Number, 
         is_nan = isinstance(other, float) and math.isnan(other)
         if name == "eq" and is_nan and can_decide(self.expr) and not decide(build.equal(self.expr, self.expr)):
             refuse("A container compares NaNs by identity, which the trace cannot", "Use `is`, or math.isnan")
+        if is_huge(other) and not known_before_running(self.expr):
+            refuse("A Python int that is computed in the call meets one beyond int64", "Keep a hash in np.uint64")
         a, b = (other, self) if reflected else (self, other)
         result = None if is_huge(other) else _arithmetic(ufunc, expr_of(a), expr_of(b))
         return getattr(operator, f"__{name}__")(concrete(a), concrete(b)) if result is None else number(result)

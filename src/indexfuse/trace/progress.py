@@ -77,8 +77,12 @@ class Progress:
 
     def _note_long_loop(self) -> None:
         self.offer_loop()
-        if self._is_tolerant:
+        if self._is_tolerant and any(map(is_in_loop, user_frames())):
             self.refuse_loop("The loop is too long to unroll")
+        elif self._is_tolerant:
+            refuse(
+                "The call has too many operations or Python numbers", "If a long list holds them, make it an ndarray"
+            )
 
     @contextmanager
     def operation(self) -> Iterator[None]:

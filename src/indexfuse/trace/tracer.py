@@ -93,8 +93,10 @@ def _with_loops(function: object, args: Args, kwargs: Keywords, request: Request
         return _trace_once(function, args, kwargs, request, progress)
 
     unrolled, spends_arrays = dict[Hashable, str](), True
-    if request.prefers_unrolling and not (traced := attempt(False, None)).error:
-        return traced
+    if request.prefers_unrolling:
+        traced = attempt(False, None)
+        if not traced.error or not (isinstance(traced.error, TraceError) or traced.branches):  # the code's own error
+            return traced
     if not (traced := attempt(request.loops is not None, None)).progress.asks_for_loops:
         return traced
     while True:

@@ -32,7 +32,7 @@ def test_docs(page, request, tmp_path):
     text = page.read_text()
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", text, re.S)):
         (script := tmp_path / f"block{number}.py").write_text(block)  # a loop compiles only from a source file
-        runpy.run_path(script)
+        runpy.run_path(str(script))
     assert not doctest.testfile(str(page), module_relative=False, optionflags=doctest.ELLIPSIS).failed
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
 
